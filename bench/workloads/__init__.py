@@ -16,6 +16,7 @@ from . import (
     memory,
     postgres,
     requests,
+    teams,
 )
 
 WORKLOADS: dict[str, Callable[[Testbed], list[Row]]] = {
@@ -35,7 +36,8 @@ WORKLOADS: dict[str, Callable[[Testbed], list[Row]]] = {
     "loading": growth.loading,
     "limit": features.rate_limit,
     "leak-guard": features.leak_guard,
+    "teams": teams.reload,
     "run": commands.run,
     "diff": commands.diff,
-    "audit": audit.verify,
+    "audit": audit.verify_and_replay,
 }

@@ -1,9 +1,10 @@
-"""The time that `audit verify` takes.
+"""The time that `audit verify` and `replay` take.
 
 The log is written here, after docs/audit.md, and signed by the `openssl` command.
 """
 
 import hashlib
+import json
 import shutil
 import subprocess
 from pathlib import Path
@@ -17,19 +18,28 @@ RECORDS = 1_000_000
 REQUEST = (
     b'"event":"request","id":"%032x","sandbox":"build-17","sandbox_id":"5f0c1a7e9b3d2c48",'
     b'"role":"coder","client":"127.0.0.1:40312","service":"api","method":"GET","scheme":"https",'
-    b'"host":"api.corp.example","port":443,"path":"/v1/items/1234","verdict":"allow",'
+    b'"host":"api.corp.example","port":443,"path":"/v1/items/%d","verdict":"allow",'
     b'"rule":"api.read","code":null,"secret":"key"'
 )
 
 
-def verify(testbed: Testbed) -> list[Row]:
+def verify_and_replay(testbed: Testbed) -> list[Row]:
     folder = testbed.folder / "audit"
     folder.mkdir()
     write_log(folder)
     command = [testbed.settings.binary, "audit", "verify", "--state-dir", folder]
     runs = [seconds_for(command, folder) for _ in range(testbed.settings.runs)]
+    # A tenth of the requests would change.
+    api = {"hosts": "api.corp.example", "allow": "GET /v1/**", "deny": "GET /v1/items/*7"}
+    policy = {"services": {"api": api}, "roles": {"coder": {"services": "api"}}}
+    (folder / "candidate.yaml").write_text(json.dumps(policy))
+    command = [testbed.settings.binary, "replay", "audit.jsonl", "--policy=candidate.yaml"]
+    replays = [seconds_for(command, folder, status=1) for _ in range(testbed.settings.runs)]
     shutil.rmtree(folder)
-    return [alone("`audit verify` of a million records, s", runs, at_most=5)]
+    return [
+        alone("`audit verify` of a million records, s", runs, at_most=5),
+        alone("`replay` of a million records, s", replays, at_most=10),
+    ]
 
 
 def write_log(folder: Path) -> None:
@@ -52,6 +62,6 @@ def write_log(folder: Path) -> None:
                 signature = openssl("pkeyutl -sign -rawin -inkey audit.key -in message")
                 line += f',"signature":"{signature.hex()}"'.encode()
             else:
-                line += REQUEST % seq
+                line += REQUEST % (seq, seq)
             digest = hashlib.sha256(digest + line).digest()
             log.write(line + f',"hash":"{digest.hex()}"}}\n'.encode())

@@ -82,7 +82,7 @@ tests:
         eval_time: 60m
         exp_alerts:
           - exp_labels: { job: keystile, instance: a, severity: warning }
-            exp_annotations: { summary: "The policy on disk is broken; the last good one is in force." }
+            exp_annotations: { summary: "The policy on disk, or a file that it includes, is broken; standard error says what is in force." }
   - interval: 1m
     input_series:
       - series: keystile_policy_info{job="keystile",instance="a",sha256="1"}

@@ -1,5 +1,5 @@
 //! The services that a sandbox has read from, for rules with `after`. Marks are kept in the store
-//! by sandbox id, so they survive a restart and are shared between replicas.
+//! by family id, so they survive a restart and are shared between replicas.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -25,6 +25,7 @@ pub async fn set(
     sandbox: &Sandbox,
     service: &Arc<str>,
 ) -> Result<(Marks, bool), StoreError> {
+    let sandbox = sandbox.root();
     loop {
         let entry = store.get::<Marks>(KIND, &sandbox.id).await?;
         let revision = entry.as_ref().map(|entry| entry.revision);

@@ -17,7 +17,7 @@ pub fn configure(options: &mut AppOptions, policy: &Policy) -> anyhow::Result<()
     let exposed = addresses.iter().find(|address| !address.ip().is_loopback());
     if let Some(address) = exposed
         && !options.proxy.allow_anonymous
-        && policy.roles().is_empty()
+        && policy.is_anonymous()
     {
         anyhow::bail!(
             "anyone who can reach {address} could use your secrets; add `roles` to the policy, or \
@@ -29,7 +29,7 @@ pub fn configure(options: &mut AppOptions, policy: &Policy) -> anyhow::Result<()
     if is_shared && !(options.proxy.allow_anonymous && options.agent_uids.is_empty()) {
         let own = rustix::process::geteuid().as_raw();
         options.proxy.local_users = Some([&[0, own], &*options.agent_uids].concat());
-        let has_login = options.sandbox.is_none() && !policy.roles().is_empty();
+        let has_login = options.sandbox.is_none() && !policy.is_anonymous();
         if !has_login && addresses.iter().any(|address| address.ip().is_loopback()) {
             check_sock_diag(options)?;
         }

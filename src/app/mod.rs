@@ -25,8 +25,9 @@ use tokio_util::sync::CancellationToken;
 use crate::access::approval::ApprovalQueue;
 use crate::access::identity::Identities;
 use crate::access::limits::Limits;
-use crate::common::Sandbox;
 use crate::common::runtime::tasks::{supervised, supervised_forever};
+use crate::common::{ANONYMOUS, Sandbox};
+use crate::config::TeamHistory;
 use crate::net::tls::{self, CertificateAuthority, TlsInterceptor, TrustRoots};
 use crate::net::upstream::Dialer;
 use crate::net::{descriptors, dns};
@@ -68,7 +69,7 @@ pub struct App {
 
 impl App {
     pub async fn start(mut options: AppOptions) -> anyhow::Result<Self> {
-        let config = options.source.load()?;
+        let mut config = options.source.load()?;
         (options.validate_policy)(&config)?;
         reload::check_tests(&config)?;
         client_access::configure(&mut options, &config.policy)?;
@@ -76,6 +77,13 @@ impl App {
         let imported_ca = options.imported_ca.as_ref();
         let authority = Arc::new(CertificateAuthority::open(&options.state_dir, imported_ca)?);
         let store = Store::open(&options.store, &options.state_dir).await?;
+        if !config.team_faults.is_empty() {
+            let mut history = TeamHistory::default();
+            history.owners = reload::owners::load(&store, &config).await?;
+            config = options.source.load_after(&history)?;
+            (options.validate_policy)(&config)?;
+            reload::check_tests(&config)?;
+        }
         let listener = options.listen.open().context("--listen")?;
         let admin_listener = listen::bind(options.admin).context("--admin")?;
         let (proxy_address, admin_address) = (listener.local_addr()?, admin_listener.local_addr()?);
@@ -112,6 +120,7 @@ impl App {
         let audit = audit::AuditLog::open(&options.audit_log, key, options.audit_rotation)
             .with_context(|| format!("cannot open the audit log {}", options.audit_log))?;
 
+        (options.gateway_name.iter()).for_each(|name| audit.set_gateway_name(name));
         let metrics = Arc::new(Metrics::new()?);
         let trust = TrustRoots::system(&authority.certificates());
         let others = other_addresses.iter().map(|&(_, address)| address);
@@ -123,8 +132,12 @@ impl App {
             .context("--otlp-endpoint")?;
         let start = json!({ "version": env!("CARGO_PKG_VERSION"), "listen": proxy_address });
         let _ = audit.commit("start", &start).await;
-        reload::record_policy(&config, &audit, &metrics);
+        reload::record_policy(&config, &[], &audit, &metrics);
         (store.enable_recovery(&options.state_dir, merge_rules(), Some(audit.clone()))).await?;
+        if config.inputs.has_teams() {
+            reload::owners::save(&store, &config);
+        }
+        let in_force = reload::InForce::of(&config);
         let copy = store.clone().maintain_copy();
         background.spawn(supervised_forever("store copy", copy));
         let leases = LeaseManager::start(
@@ -139,10 +152,13 @@ impl App {
         let _ = timeout(FIRST_FETCH_TIMEOUT, snapshot.keyring.wait_until_ready()).await;
         let identities =
             Identities::start(store.clone(), dialer.clone(), audit.clone(), &metrics).await?;
+        (options.proxy.sandbox.iter()).for_each(|sandbox| identities.adopt(sandbox.clone()));
         background.spawn(supervised_forever("revocations", identities.clone().run()));
         let approvals = Arc::new(ApprovalQueue::new(store.clone(), audit.clone(), &metrics)?);
         background.spawn(supervised_forever("approvals", approvals.clone().run()));
         let limits = Limits::start(store.clone(), audit.clone(), &metrics)?;
+        let own_url = || local_url(proxy_address, options.tls.is_some());
+        options.proxy.advertise = options.advertise.unwrap_or_else(own_url);
         let gateway = Arc::new(Gateway {
             approvals,
             limits,
@@ -167,15 +183,13 @@ impl App {
         };
         let endpoint_file = options.admin_tls.is_none().then(create_file).transpose()?;
         let admin_tls = options.admin_tls.as_ref().map(tls::ListenerCert::config);
-        let advertise = options
-            .advertise
-            .unwrap_or_else(|| local_url(proxy_address, options.tls.is_some()));
+
         let admin = Arc::new(Admin::new(
             gateway.clone(),
             &options.state_dir,
             admin_tls.transpose()?,
             options.operators,
-            advertise,
+            options.oidc,
         )?);
         let reload = Arc::new(Notify::new());
         let reloader = reload::Reloader {
@@ -185,7 +199,7 @@ impl App {
             leases: leases.clone(),
             requested: reload.clone(),
         };
-        background.spawn(supervised_forever("reload", reloader.run(config.files)));
+        background.spawn(supervised_forever("reload", reloader.run(in_force)));
         let renewals = certificates::watch(authority, [options.tls, options.admin_tls], metrics);
         background.spawn(supervised_forever("certificates", renewals));
         let clean_up = store_records::clean_up(gateway.clone());
@@ -240,7 +254,7 @@ impl App {
     /// A masker for every secret that has been read so far, except canaries.
     pub fn secret_masker(&self) -> Masker {
         let snapshot = self.admin.gateway.snapshot.load();
-        snapshot.leak_guard().secrets.clone()
+        snapshot.leak_guard(ANONYMOUS).secrets.clone()
     }
 
     /// Waits until one fetch of every secret has been tried, including this sandbox's own.

@@ -25,6 +25,7 @@ pub struct AppOptions {
     pub admin_tls: Option<Arc<tls::ListenerCert>>,
     /// A file of named tokens for the admin API.
     pub operators: Option<PathBuf>,
+    pub oidc: Option<super::admin::OidcSettings>,
     /// The proxy's URL as sandboxes see it, if that is not the listen address.
     pub advertise: Option<String>,
     pub transparent: Vec<SocketAddr>,
@@ -41,6 +42,8 @@ pub struct AppOptions {
     pub imported_ca: Option<tls::ImportedCa>,
     pub audit_log: audit::LogDestination,
     pub audit_key: Option<PathBuf>,
+    /// Its name in each audit record.
+    pub gateway_name: Option<String>,
     pub audit_rotation: audit::Rotation,
     pub otlp: Option<otlp::OtlpCollector>,
     pub dns: Option<SocketAddr>,
@@ -59,6 +62,8 @@ impl AppOptions {
             admin: ([127, 0, 0, 1], 0).into(),
             admin_tls: None,
             operators: None,
+            oidc: None,
+            gateway_name: None,
             advertise: None,
             transparent: Vec::new(),
             postgres_listen: Vec::new(),
@@ -80,6 +85,7 @@ impl AppOptions {
                 sandbox: None,
                 namespace: None,
                 allow_anonymous: false,
+                advertise: String::new(),
                 local_users: None,
                 max_per_sandbox: None,
                 max_connections: 400,

@@ -20,6 +20,7 @@ pub fn merge_rules() -> Vec<MergeRule> {
         approval::merge_rules(),
         vec![
             marks::merge(),
+            super::reload::owners::merge_rule(),
             secrets::merge_stored_secrets(),
             secrets::merge_refresh_tokens(),
             secrets::merge_access_tokens(),
@@ -70,6 +71,10 @@ pub async fn close(gateway: &Gateway) {
 }
 
 async fn forget(gateway: &Gateway, sandbox: &Sandbox) {
+    // A child's counts and marks are its family's.
+    if sandbox.parent().is_some() {
+        return;
+    }
     let snapshot = gateway.snapshot.load_full();
     let mut forgotten = gateway.limits.forget(sandbox, &snapshot.policy).await;
     if snapshot.policy.uses_marks() {

@@ -106,7 +106,8 @@ impl AdminClient {
         }
         let (mut items, mut next) = (Vec::new(), Some(String::new()));
         while let Some(after) = next {
-            let path = format!("{path}?after={}", percent_encode(&after));
+            let separator = if path.contains('?') { '&' } else { '?' };
+            let path = format!("{path}{separator}after={}", percent_encode(&after));
             let page: Page = serde_json::from_value(self.call(Method::GET, &path, None).await?)?;
             items.extend(page.items);
             next = page.next;

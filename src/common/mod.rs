@@ -14,6 +14,6 @@ pub mod text;
 pub use body::{BODY_LIMIT, Body, BoxError};
 pub use refusal::{Refusal, Why};
 pub use runtime::boxed_cold;
-pub use sandbox::{ANONYMOUS, Params, Sandbox};
+pub use sandbox::{ANONYMOUS, Labels, Params, Sandbox};
 pub use secret::Secret;
 pub use target::{Host, Origin, Scheme, Target, parse_authority};

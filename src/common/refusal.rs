@@ -37,6 +37,9 @@ pub enum Refusal {
     BodyTooLarge(Why),
     #[error("{0}")]
     Unauthenticated(Why),
+    /// For a request to the gateway itself.
+    #[error("{0}")]
+    NotFound(Why),
 
     // The policy refuses.
     #[error("{why}")]
@@ -100,6 +103,10 @@ pub enum Refusal {
     SecretUnavailable(Arc<str>),
     #[error("the lease of the secret `{0}`, with which it was opened, is ending")]
     LeaseEnded(Arc<str>),
+    #[error("its boundary cannot be read, so it refuses everything")]
+    BoundaryUnavailable,
+    #[error("the decider `{0}`, which must agree to it, gave no answer")]
+    DeciderUnavailable(Arc<str>),
     #[error("its store cannot be reached")]
     StoreUnavailable,
     #[error("its store has lost data, and it waits for the operator's `keystile store accept`")]
@@ -130,6 +137,7 @@ impl Refusal {
             Self::UnreadableBody(_) => (S::BAD_REQUEST, "unreadable_body", "http_request_error"),
             Self::BodyTooLarge(_) => (S::PAYLOAD_TOO_LARGE, "too_large", "http_request_error"),
             Self::Unauthenticated(_) => (S::PROXY_AUTHENTICATION_REQUIRED, "unauthenticated", "http_request_denied"),
+            Self::NotFound(_) => (S::NOT_FOUND, "not_found", "http_request_error"),
             Self::HeadTooSlow => (S::REQUEST_TIMEOUT, "bad_request", "http_request_error"),
             Self::HostMismatch(_) => (S::MISDIRECTED_REQUEST, "host_mismatch", "http_request_error"),
             Self::NoRule { .. } => (S::FORBIDDEN, "no_rule", "http_request_denied"),
@@ -151,6 +159,8 @@ impl Refusal {
             Self::SecretUnavailable(_) => (S::SERVICE_UNAVAILABLE, "secret_unavailable", "proxy_internal_error"),
             Self::LeaseEnded(_) => (S::SERVICE_UNAVAILABLE, "lease_ended", "proxy_internal_error"),
             Self::StoreUnavailable | Self::StoreLost => (S::SERVICE_UNAVAILABLE, "store_unavailable", "proxy_internal_error"),
+            Self::BoundaryUnavailable => (S::SERVICE_UNAVAILABLE, "boundary_unavailable", "proxy_configuration_error"),
+            Self::DeciderUnavailable(_) => (S::SERVICE_UNAVAILABLE, "decider_unavailable", "proxy_internal_error"),
             Self::AuditUnavailable => (S::SERVICE_UNAVAILABLE, "audit_unavailable", "proxy_internal_error"),
             Self::Overloaded(_) => (S::SERVICE_UNAVAILABLE, "overloaded", "connection_limit_reached"),
         };

@@ -14,7 +14,10 @@ pub const ANONYMOUS: &str = "anonymous";
 /// Values for a role's `${name}`s.
 pub type Params = BTreeMap<String, String>;
 
-/// Budgets and leases are keyed by `id` alone, which no client can choose.
+/// An operator's own names for a sandbox, by which to list, revoke and search.
+pub type Labels = BTreeMap<String, String>;
+
+/// Leases are keyed by `id`, which no client can choose, and budgets by [`Self::family_id`].
 #[derive(Debug)]
 pub struct Sandbox {
     pub id: Arc<str>,
@@ -24,6 +27,10 @@ pub struct Sandbox {
     pub expires: Option<SystemTime>,
     /// The sandbox's own limits, which apply in addition to the policy's.
     pub limits: Vec<Arc<Limit>>,
+    pub labels: Labels,
+    parent: Option<Arc<Self>>,
+    /// The parent's first.
+    ancestor_roles: Vec<Arc<str>>,
     ended: CancellationToken,
 }
 
@@ -42,6 +49,9 @@ impl Sandbox {
             params,
             expires,
             limits: Vec::new(),
+            labels: Labels::new(),
+            parent: None,
+            ancestor_roles: Vec::new(),
             ended: CancellationToken::new(),
         }
     }
@@ -49,6 +59,34 @@ impl Sandbox {
     pub fn anonymous() -> Self {
         let name = || ANONYMOUS.into();
         Self::new(name(), name(), name(), Params::new(), None)
+    }
+
+    /// The child ends when `parent` does.
+    pub fn child_of(self, parent: &Arc<Self>) -> Self {
+        Self {
+            ancestor_roles: [std::slice::from_ref(&parent.role), &parent.ancestor_roles].concat(),
+            ended: parent.ended.child_token(),
+            parent: Some(parent.clone()),
+            ..self
+        }
+    }
+
+    pub fn parent(&self) -> Option<&Arc<Self>> {
+        self.parent.as_ref()
+    }
+
+    pub fn ancestor_roles(&self) -> &[Arc<str>] {
+        &self.ancestor_roles
+    }
+
+    /// The first ancestor, or the sandbox itself if it is nobody's child.
+    pub fn root(&self) -> &Self {
+        self.parent.as_ref().map_or(self, |parent| parent.root())
+    }
+
+    /// What a sandbox shares with its ancestors and descendants is keyed by this.
+    pub fn family_id(&self) -> &Arc<str> {
+        &self.root().id
     }
 
     pub fn is_live(&self) -> bool {

@@ -12,11 +12,20 @@ use serde::{Deserialize, Deserializer};
 /// Counted from 1. The default, line 0, marks a value that came from a `--preset` flag.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Position {
+    /// 0 is the policy itself, and each file that it includes has a number.
+    pub file: u32,
     pub line: u32,
     pub column: u32,
 }
 
 impl Position {
+    pub fn new(line: u32, column: u32) -> Self {
+        Self {
+            file: 0,
+            line,
+            column,
+        }
+    }
     pub fn error(self, message: impl Into<String>) -> Diagnostic {
         let message = message.into();
         Diagnostic { at: self, message }
@@ -62,10 +71,9 @@ impl<T> Deref for Spanned<T> {
 impl<'de, T: Deserialize<'de>> Deserialize<'de> for Spanned<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         #[derive(Deserialize)]
-        struct WithPosition<T>(u32, u32, T);
-
-        let WithPosition(line, column, value) = WithPosition::deserialize(deserializer)?;
-        let at = Position { line, column };
+        struct WithPosition<T>(u32, u32, u32, T);
+        let WithPosition(file, line, column, value) = WithPosition::deserialize(deserializer)?;
+        let at = Position { file, line, column };
         Ok(Self { value, at })
     }
 }

@@ -3,7 +3,9 @@
 
 pub mod analysis;
 mod approvals;
+mod boundary;
 mod decide;
+mod decider;
 mod hosts;
 mod lookup;
 mod permit;
@@ -14,17 +16,19 @@ mod service;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::sync::Arc;
 
 pub use approvals::{Approvals, Webhook, WebhookFormat};
-pub use decide::Remedy;
+pub use boundary::{BOUNDARY_PREFIX, Boundary};
+pub use decide::{LoggedVerdict, Remedy};
+pub use decider::Decider;
 pub use hosts::{HostMap, HostPattern, LabelPattern, NamePattern};
 pub use permit::{ApprovalRequired, ConnectDecision, Decision, Permit};
 pub use request::{Caller, RequestPattern};
 pub use role::{Identify, JwtRule, Role};
 pub use rule::{
-    Effect, Exception, Rule, RuleConditions, RuleGrant, RuleKind, RuleLimits, RuleLocation,
+    Effect, Exception, Rule, RuleConditions, RuleGrant, RuleKind, RuleLocation, RuleTerms,
 };
 pub use service::{
     Auth, BasicAuth, Credential, Inject, Injection, OptionalRequest, Placeholder, PostgresAccess,
@@ -35,17 +39,22 @@ pub use crate::protocols::matching::glob::check_param_name;
 pub use crate::protocols::matching::{MatchMode, ValuePattern};
 pub use crate::protocols::{BodyNeed, Protocol, RemedyCondition, ToolFilter};
 
-use crate::common::limit::{Limit, Prices};
+use crate::common::limit::{Measure, Prices};
 use crate::common::{Host, Refusal};
 use lookup::hosts::{HostIndex, HostIndexBuilder};
 use lookup::roles::RoleIndex;
 use lookup::secrets::{SecretSet, SecretSets};
 use service::aws_region;
 
+/// The included file that defines a service or role, by its path from the policy's folder. `None`
+/// is the policy file itself.
+pub type Team = Option<Arc<str>>;
+
+#[derive(Clone)]
 pub struct Policy {
     services: Vec<Arc<Service>>,
     /// Of two matching rules of one kind, the earlier decides.
-    rules: Vec<Rule>,
+    rules: Arc<[Rule]>,
     roles: Vec<Arc<Role>>,
     by_role: HashMap<Arc<str>, (Arc<Role>, Arc<HostIndex>)>,
     /// The host index of every caller, if there are no roles.
@@ -56,15 +65,22 @@ pub struct Policy {
     secrets: SecretSets,
     blocked: HostMap<()>,
     settings: PolicySettings,
-    /// The services that some `after` names.
-    after_services: HashSet<Arc<str>>,
+    boundaries: Vec<Boundary>,
+    /// The services that some `after` names, each with the files that do.
+    after_services: HashMap<Arc<str>, Vec<Team>>,
     reads_bodies: bool,
+    /// Whether it has `prices`, or a `spend` limit outside roles.
+    sets_prices: bool,
     /// Whether some service has `vendor_fetch` or `mask_fields`, which may read a body.
     has_service_checks: bool,
 }
 
 /// The settings that apply to every role and service.
+#[derive(Clone)]
 pub struct PolicySettings {
+    /// Whether any client may use every service, as without `roles` and `include`.
+    pub is_anonymous: bool,
+    pub deciders: Vec<Arc<Decider>>,
     pub unmatched: Unmatched,
     pub approvals: Approvals,
     pub prices: Prices,
@@ -90,15 +106,31 @@ impl Policy {
         let mut builder = HostIndexBuilder::new(&services, &rules);
         let mut by_role = HashMap::new();
         for role in &roles {
+            if role.team.is_some() {
+                builder.restart_count();
+            }
             let index = builder.host_index(&role.services)?;
             by_role.insert(role.name.clone(), (role.clone(), index));
         }
-        let anonymous = roles.is_empty().then(|| builder.host_index(&services));
+        let anonymous = settings.is_anonymous.then(|| builder.host_index(&services));
         let mut blocked = HostMap::default();
         block.iter().for_each(|names| blocked.insert(names, ()));
-        let conditions = rules.iter().flat_map(Rule::all_conditions);
+        let mut after_services = HashMap::<_, Vec<_>>::new();
+        for rule in &rules {
+            for name in rule.all_conditions().flat_map(|it| &it.after) {
+                let teams = after_services.entry(name.clone()).or_default();
+                teams.push(rule.service.team.clone());
+                teams.dedup();
+            }
+        }
+        let of_rules = rules.iter().flat_map(|rule| &rule.terms);
+        let of_services = services.iter().flat_map(|service| &service.limits);
+        let mut limits = of_services.chain(of_rules.flat_map(|terms| &terms.limits));
         Ok(Self {
-            after_services: conditions.flat_map(|it| &it.after).cloned().collect(),
+            after_services,
+            sets_prices: !settings.prices.is_empty()
+                || limits.any(|it| it.measure == Measure::Spend),
+            boundaries: Vec::new(),
             reads_bodies: rules.iter().any(Rule::reads_body),
             has_service_checks: (services.iter())
                 .any(|s| s.vendor_fetch.is_some() || !s.mask_fields.is_empty()),
@@ -107,7 +139,7 @@ impl Policy {
             secrets: SecretSets::new(&services),
             anonymous_index: anonymous.transpose()?,
             services,
-            rules,
+            rules: rules.into(),
             roles,
             by_role,
             blocked,
@@ -115,7 +147,10 @@ impl Policy {
         })
     }
 
-    /// Empty only if the policy has no `roles` key, and so one anonymous sandbox.
+    /// Whether every client is one sandbox, with no login.
+    pub fn is_anonymous(&self) -> bool {
+        self.settings.is_anonymous
+    }
     pub fn roles(&self) -> &[Arc<Role>] {
         &self.roles
     }
@@ -136,42 +171,12 @@ impl Policy {
         placeholders
     }
 
-    /// Every limit that can apply to a sandbox of this role.
-    pub fn limits_of(&self, role: &str) -> Vec<Arc<Limit>> {
-        let services = self.services_of(role);
-        let of_rules = (self.rules.iter())
-            .filter_map(|rule| Some((&rule.service, rule.limited.as_ref()?)))
-            .filter(|(owner, _)| (services.binary_search_by_key(&owner.index, |s| s.index)).is_ok())
-            .flat_map(|(_, limited)| &limited.limits);
-        let of_role = self.role(role).into_iter().flat_map(|role| &role.limits);
-        let of_services = services.iter().flat_map(|service| &service.limits);
-        let all = of_role.chain(of_services).chain(of_rules);
-        all.cloned().collect()
-    }
-
     pub fn services_of(&self, role: &str) -> &[Arc<Service>] {
         match self.role(role) {
             Some(role) => &role.services,
-            None if self.roles.is_empty() => &self.services,
+            None if self.is_anonymous() => &self.services,
             None => &[],
         }
-    }
-
-    /// The names for a sandbox's own machine, less those that the policy means for the gateway's.
-    /// They are fit for `NO_PROXY`, where a name covers its subdomains and all ports.
-    pub fn unlisted_loopback(&self) -> Vec<&'static str> {
-        let is_listed = |name: &str| {
-            let is_under = |(listed, _): (&str, _)| listed.rsplit('.').next() == Some(name);
-            self.listed_by.names().any(is_under)
-                || Host::parse(name).is_ok_and(|host| self.listed_by.get(&host).next().is_some())
-        };
-        // Python's requests takes `::1` for the end of any address.
-        let hosts = self.services.iter().flat_map(|service| &service.hosts);
-        let has_ipv6 =
-            (hosts.filter_map(|host| host.names.addresses())).any(|it| it.addr().is_ipv6());
-        let names = ["localhost", "127.0.0.1"].into_iter();
-        let names = names.filter(|name| !is_listed(name));
-        names.chain((!has_ipv6).then_some("::1")).collect()
     }
 
     pub fn services(&self) -> &[Arc<Service>] {
@@ -180,6 +185,20 @@ impl Policy {
 
     pub fn rules(&self) -> &[Rule] {
         &self.rules
+    }
+
+    pub fn rules_of(&self, service: &Service) -> &[Rule] {
+        let start = |index| (self.rules).partition_point(|rule| rule.service.index < index);
+        let range = start(service.index)..start(service.index + 1);
+        self.rules.get(range).unwrap_or_default()
+    }
+
+    pub fn rule(&self, name: &str) -> Option<&Rule> {
+        self.rules.iter().find(|rule| &*rule.name == name)
+    }
+
+    pub fn deciders(&self) -> &[Arc<Decider>] {
+        &self.settings.deciders
     }
 
     pub fn secret_sets(&self) -> &[SecretSet] {
@@ -200,8 +219,10 @@ impl Policy {
         &self.settings.approvals
     }
 
+    /// A boundary's come first, or a policy could escape its `spend` limits with low prices.
     pub fn prices(&self) -> &Prices {
-        &self.settings.prices
+        let owner = self.and_boundaries().skip(1).find(|it| it.sets_prices);
+        &owner.unwrap_or(self).settings.prices
     }
 
     /// The names of secrets that are planted in sandboxes and must never come out.
@@ -211,7 +232,7 @@ impl Policy {
 
     /// Whether any verdict depends on `Caller::marks`.
     pub fn uses_marks(&self) -> bool {
-        !self.after_services.is_empty()
+        (self.and_boundaries()).any(|policy| !policy.after_services.is_empty())
     }
 
     fn check_blocks(&self, host: &Host) -> Result<(), Refusal> {

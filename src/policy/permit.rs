@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use super::{Auth, Credential, Service, ToolFilter};
+use super::{Auth, Credential, Decider, Service, ToolFilter};
 use crate::common::Refusal;
 use crate::common::limit::Limit;
+use crate::scan::leak;
 
 /// The answer to a CONNECT.
 #[derive(Debug)]
@@ -40,7 +41,12 @@ pub struct Permit {
     pub(super) rule: Option<Arc<str>>,
     pub(super) auth: Auth,
     pub(super) asked: bool,
+    /// It has no rule, and goes out only because of `enforce: false`.
+    pub(super) observed: bool,
     pub(super) limits: Vec<Arc<Limit>>,
+    pub(super) deciders: Box<[Arc<Decider>]>,
+    /// The permits of the sandbox's ancestors and of the boundaries, in that order.
+    pub(super) outer: Box<[Self]>,
     pub(super) watched: bool,
     pub(super) tool_filter: Option<Arc<ToolFilter>>,
 }
@@ -56,8 +62,45 @@ impl Permit {
         self.rule.as_ref()
     }
 
+    /// Whether it goes out with no rule, by `unmatched: observe` or `enforce: false`.
     pub fn is_observed(&self) -> bool {
-        self.service.is_none() && !self.asked
+        self.observed || (self.service.is_none() && !self.asked)
+    }
+
+    /// The services of the ancestors and boundaries that also let it out.
+    pub fn outer_services(&self) -> impl Iterator<Item = &Arc<Service>> {
+        self.outer.iter().filter_map(Self::service)
+    }
+
+    /// The service whose `meter` counts the call. The outermost, so that a policy cannot escape a
+    /// boundary's budget with another meter or none.
+    pub fn metering_service(&self) -> Option<&Arc<Service>> {
+        let has_meter = |service: &&Arc<Service>| service.meter.is_some();
+        let is_boundary =
+            |service: &&Arc<Service>| service.name.starts_with(super::BOUNDARY_PREFIX);
+        let outer = || self.outer_services().filter(has_meter);
+        (outer()
+            .find(is_boundary)
+            .or(self.service().filter(has_meter)))
+        .or_else(|| outer().next())
+    }
+
+    /// The strictest leak guard of all the services that let it out.
+    pub fn leak_guard(&self) -> Option<(&Service, leak::Mode)> {
+        let services = self.service().into_iter().chain(self.outer_services());
+        let guards = services.filter_map(|service| Some((&**service, service.leak_guard?)));
+        guards.min_by_key(|(_, mode)| *mode != leak::Mode::Refuse)
+    }
+
+    /// Each must agree before the request goes out.
+    pub fn deciders(&self) -> &[Arc<Decider>] {
+        &self.deciders
+    }
+
+    pub(super) fn add_decider(&mut self, decider: &Arc<Decider>) {
+        if !self.deciders.iter().any(|it| Arc::ptr_eq(it, decider)) {
+            self.deciders = self.deciders.iter().chain([decider]).cloned().collect();
+        }
     }
 
     /// Whether the rule requires approval.
@@ -80,10 +123,17 @@ impl Permit {
         &self.limits
     }
 
-    /// The service's name, if an `after` condition names it. The sandbox must be marked before it
-    /// sees any of the response.
-    pub fn marks(&self) -> Option<&Arc<str>> {
-        self.service().filter(|_| self.watched).map(|s| &s.name)
+    /// The names of its services that an `after` condition names. The sandbox must be marked before
+    /// it sees any of the response.
+    pub fn marks(&self) -> impl Iterator<Item = &Arc<str>> {
+        let watched = std::iter::once(self)
+            .chain(&self.outer)
+            .filter(|it| it.watched);
+        watched.filter_map(|permit| Some(&permit.service()?.name))
+    }
+
+    pub fn sets_marks(&self) -> bool {
+        self.marks().next().is_some()
     }
 
     /// Present if the reply may hold a list of tools.
@@ -99,6 +149,7 @@ pub struct ApprovalRequired {
     pub(super) permit: Permit,
     pub(super) message: Option<Arc<str>>,
     pub(super) plain: bool,
+    pub(super) outer_rules: Vec<String>,
 }
 
 impl ApprovalRequired {
@@ -110,6 +161,15 @@ impl ApprovalRequired {
     /// `None` under `unmatched: ask`.
     pub fn rule(&self) -> Option<&Arc<str>> {
         self.permit.rule()
+    }
+
+    /// The name and pattern of each ancestor's or boundary's rule that asks.
+    pub fn outer_rules(&self) -> &[String] {
+        &self.outer_rules
+    }
+
+    pub fn leak_guard(&self) -> Option<(&Service, leak::Mode)> {
+        self.permit.leak_guard()
     }
 
     pub fn message(&self) -> Option<&Arc<str>> {

@@ -9,7 +9,7 @@ use ipnet::IpNet;
 use rustls::pki_types::CertificateDer;
 use serde_json::Value;
 
-use super::Service;
+use super::{Service, Team};
 use crate::common::Params;
 use crate::common::limit::Limit;
 use crate::protocols::matching::{ValuePattern, glob, params};
@@ -23,6 +23,10 @@ pub struct Role {
     pub lifetime: Option<Duration>,
     pub identify: Vec<Identify>,
     pub limits: Vec<Arc<Limit>>,
+    pub team: Team,
+    /// The roles that its sandboxes may create. They are of the same file.
+    pub children: Vec<Arc<str>>,
+    pub is_enforced: bool,
 }
 
 impl Role {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use http::HeaderName;
 use http::header::AUTHORIZATION;
 
+use super::Team;
 use super::hosts::{HostPattern, NamePattern};
 use super::request::RequestPattern;
 use crate::common::Host;
@@ -20,6 +21,12 @@ pub struct Service {
     /// Its index in `Policy::services`.
     pub index: usize,
     pub name: Arc<str>,
+    pub team: Team,
+    /// Where its name is written; 0 for a `--preset` flag.
+    pub line: u32,
+    pub is_enforced: bool,
+    /// For a request that goes out only because it is not enforced. Never `Inject`.
+    pub auth_without_rule: Auth,
     pub hosts: Vec<HostPattern>,
     pub tunnel: bool,
     pub postgres: Option<PostgresAccess>,
@@ -43,6 +50,11 @@ pub struct Service {
 }
 
 impl Service {
+    /// Whether it can affect the roles of `team`. Another team's service never does.
+    pub fn is_visible_to(&self, team: &Team) -> bool {
+        self.team.is_none() || self.team == *team
+    }
+
     /// Whether its hosts take HTTP requests, which its rules judge.
     pub fn is_http(&self) -> bool {
         !self.tunnel && self.postgres.is_none()

@@ -63,28 +63,29 @@ impl AuthenticatedSandbox {
         password: Option<Secret>,
     ) -> Result<Self, Refusal> {
         let (settings, policy) = (&gateway.settings, &snapshot.policy);
-        if settings.sandbox.is_some() || policy.roles().is_empty() {
+        if settings.sandbox.is_some() || policy.is_anonymous() {
             peer.user.check()?;
         }
+        let (identities, password) = (&gateway.identities, password.as_ref().map(Secret::expose));
         let identity = match &settings.sandbox {
-            Some(sandbox) => VerifiedIdentity::fixed(sandbox.clone()),
+            Some(sandbox) => identities.identify_within(sandbox, password).await?,
             // A reload that removes the roles must not open a network listener to everyone.
-            None if policy.roles().is_empty() && !settings.allow_anonymous => {
+            None if policy.is_anonymous() && !settings.allow_anonymous => {
                 let why = "the policy has no roles by which to know it";
                 return Err(Refusal::Unauthenticated(why.into()));
             }
-            None => {
-                let password = password.as_ref().map(Secret::expose);
-                let (identities, keyring) = (&gateway.identities, &snapshot.keyring);
-                (identities.identify(policy, keyring, peer.ip(), password)).await?
-            }
+            None => (identities.identify(policy, &snapshot.keyring, peer.ip(), password)).await?,
         };
-        let quota = gateway.quotas.of(&identity.sandbox().id);
+        let quota = gateway.quotas.of(identity.sandbox().family_id());
         Ok(Self { identity, quota })
     }
 
     pub fn sandbox(&self) -> &Arc<Sandbox> {
         self.identity.sandbox()
+    }
+
+    pub fn identity(&self) -> &VerifiedIdentity {
+        &self.identity
     }
 
     /// Checks what can change at any moment without a reload: the identity and the block list.
@@ -104,14 +105,14 @@ impl AuthenticatedSandbox {
         snapshot: &Snapshot,
         header_bytes: usize,
     ) -> Result<RequestSlot, Refusal> {
-        gateway.audit.check_disk_quota(&self.sandbox().id)?;
+        gateway.audit.check_disk_quota(self.sandbox().family_id())?;
         let cap = snapshot.cap_per_sandbox(&gateway.settings);
         gateway.quotas.request_slot(&self.quota, cap, header_bytes)
     }
 
     /// With roles, sandboxes share the gateway, and one may not keep it busy signing certificates.
     pub fn admit_interception(&self, gateway: &Gateway, name: &str) -> Result<(), Refusal> {
-        if gateway.snapshot.load().policy.roles().is_empty() || gateway.interceptor.has_leaf(name) {
+        if gateway.snapshot.load().policy.is_anonymous() || gateway.interceptor.has_leaf(name) {
             return Ok(());
         }
         self.quota.admit_new_host(name)
@@ -124,12 +125,12 @@ impl AuthenticatedSandbox {
         }
     }
 
-    /// When an open exchange is judged again, `earlier` is the service that first allowed it.
+    /// When an open exchange is judged again, `earlier` are the services that first allowed it.
     pub fn judge(
         &self,
         policy: &Policy,
         subject: &Subject,
-        earlier: Option<&Service>,
+        earlier: &[Arc<Service>],
     ) -> Result<Decision, Refusal> {
         let (target, headers, body) = match subject {
             Subject::Request(request) => (&request.target, &request.headers, &request.body),
@@ -155,10 +156,7 @@ impl AuthenticatedSandbox {
             };
             protocols::BufferedBody::new(headers, bytes, limit)
         });
-        match earlier {
-            Some(earlier) => policy.judge_again(caller, target, headers, body.as_ref(), earlier),
-            None => policy.judge(caller, target, headers, body.as_ref()),
-        }
+        policy.judge_again(caller, target, headers, body.as_ref(), earlier)
     }
 
     pub fn judge_connect(&self, policy: &Policy, host: &Host, port: u16) -> ConnectDecision {
@@ -188,19 +186,21 @@ impl AuthenticatedSandbox {
     }
 
     pub async fn load_marks(&self, store: &Store) -> Result<(), Refusal> {
-        let marks = marks::load(store, &self.sandbox().id).await?;
+        let marks = marks::load(store, self.sandbox().family_id()).await?;
         self.quota.add_marks(marks);
         Ok(())
     }
 
-    /// Notes that the sandbox has read from `service`, for the policy's `after` conditions.
-    pub async fn mark(&self, gateway: &Gateway, service: &Arc<str>) -> Result<(), Refusal> {
+    /// Notes that the sandbox has read from the permit's services, for `after` conditions.
+    pub async fn mark(&self, gateway: &Gateway, permit: &Permit) -> Result<(), Refusal> {
         let Sandbox { id, name, role, .. } = &**self.sandbox();
-        let (marks, is_new) = marks::set(&gateway.store, self.sandbox(), service).await?;
-        self.quota.add_marks(marks);
-        if is_new {
-            let record = json!({ "action": "set", "sandbox": name, "sandbox_id": id, "role": role, "service": service });
-            gateway.audit.record("mark", &record);
+        for service in Vec::from_iter(permit.marks()) {
+            let (marks, is_new) = marks::set(&gateway.store, self.sandbox(), service).await?;
+            self.quota.add_marks(marks);
+            if is_new {
+                let record = json!({ "action": "set", "sandbox": name, "sandbox_id": id, "role": role, "service": service });
+                gateway.audit.record("mark", &record);
+            }
         }
         Ok(())
     }

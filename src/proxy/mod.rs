@@ -22,27 +22,31 @@ mod watchdog;
 #[path = "../../tests/compile_fail/pipeline.rs"]
 mod compile_fail;
 
+use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
+use parking_lot::Mutex;
 
 pub use client::ClientRegistry;
 #[cfg(any(test, fuzzing))]
 pub use listener::socks;
 pub use listener::{BACKLOG, ListenerKind, Listeners, PublishedPort, accept};
 pub use namespace::Namespace;
+pub use pipeline::http::internal::HOST as INTERNAL_HOST;
 pub use pipeline::postgres::PostgresSessions;
 pub use quota::Quotas;
 pub use watchdog::{watch_store, watchdog};
 
 use crate::access::approval::ApprovalQueue;
+use crate::access::decider::DeciderClients;
 use crate::access::identity::Identities;
 use crate::access::limits::Limits;
 use crate::common::{Host, Origin, Refusal, Sandbox, Scheme};
 use crate::net::tls::TlsInterceptor;
 use crate::net::upstream::Dialer;
-use crate::policy::{Policy, Remedy};
+use crate::policy::{Policy, Remedy, Team};
 use crate::scan::leak;
 use crate::scan::mask::{self, LivePatterns, Masker, SecretPatterns};
 use crate::secrets::{LeaseManager, SecretKeyring, SecretSpecs, SourceSpec};
@@ -80,6 +84,8 @@ pub struct ProxySettings {
     pub namespace: Option<Arc<dyn Namespace>>,
     /// Whether a policy without roles may serve any client.
     pub allow_anonymous: bool,
+    /// The proxy's URL as sandboxes see it, without a login.
+    pub advertise: String,
     /// The uids that a loopback listener serves without a login. `None` means all.
     pub local_users: Option<Vec<u32>>,
     pub max_connections: usize,
@@ -103,7 +109,9 @@ pub struct Snapshot {
     pub all_secrets: Masker,
     /// The secrets that the leak guard searches for, apart from canaries.
     guarded_secrets: Vec<Arc<str>>,
-    leak_guard: OnceLock<Arc<leak::LeakGuard>>,
+    /// One for each team, since its placeholders are exempt in its own sandboxes only.
+    leak_guards: Mutex<HashMap<Team, Arc<leak::LeakGuard>>>,
+    deciders: DeciderClients,
     pools: OriginPools,
     /// The login to a parent proxy, whose error pages for plain HTTP may quote it.
     parent_login: Option<LivePatterns>,
@@ -127,7 +135,8 @@ impl Snapshot {
             generation: old.map_or(0, |old| old.generation + 1),
             all_secrets: keyring.masker_for_all(),
             guarded_secrets: guarded.map(|(name, _)| name.clone()).collect(),
-            leak_guard: OnceLock::new(),
+            leak_guards: Mutex::default(),
+            deciders: DeciderClients::default(),
             parent_login: (dialer.parent_login())
                 .filter(|login| mask::why_unmaskable(login).is_none())
                 .map(|login| Arc::new(ArcSwap::from_pointee(SecretPatterns::new(&[login])))),
@@ -147,23 +156,29 @@ impl Snapshot {
         self.masker(&origin.host).with(login.cloned())
     }
 
-    pub fn leak_guard(&self) -> Arc<leak::LeakGuard> {
-        let services = self.policy.services().iter();
+    pub fn leak_guard(&self, role: &str) -> Arc<leak::LeakGuard> {
+        let team = self.policy.role(role).and_then(|role| role.team.clone());
+        let services = self
+            .policy
+            .services()
+            .iter()
+            .filter(|it| it.is_visible_to(&team));
         let placeholders = services.flat_map(|service| &service.placeholders);
         let guard = || leak::LeakGuard {
             secrets: self.keyring.masker(self.guarded_secrets.iter()),
             canaries: self.keyring.masker(self.policy.canaries().iter()),
             placeholders: placeholders.map(|it| it.value.clone()).collect(),
         };
-        self.leak_guard.get_or_init(|| guard().into()).clone()
+        let mut guards = self.leak_guards.lock();
+        (guards.entry(team.clone()).or_insert_with(|| guard().into())).clone()
     }
 
     /// By default, the one sandbox of a policy without roles may use all connections, and a sandbox
     /// with a role half of them.
     pub fn cap_per_sandbox(&self, settings: &ProxySettings) -> usize {
-        let default = match self.policy.roles() {
-            [] => settings.max_connections,
-            _ => quota::DEFAULT_CAP.min(settings.max_connections.div_ceil(2)),
+        let default = match self.policy.is_anonymous() {
+            true => settings.max_connections,
+            false => quota::DEFAULT_CAP.min(settings.max_connections.div_ceil(2)),
         };
         settings.max_per_sandbox.unwrap_or(default)
     }

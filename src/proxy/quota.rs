@@ -28,6 +28,9 @@ const NEW_HOSTS_PER_SECOND: u32 = 20;
 /// A preset expects few refusals. Beyond this rate they count as ordinary ones.
 const QUIET_BURST: u32 = 100;
 const QUIET_PER_SECOND: u32 = 1;
+/// A call to `keystile.internal` reads or writes the store, which all sandboxes share.
+const INTERNAL_BURST: u32 = 200;
+const INTERNAL_PER_SECOND: u32 = 10;
 /// The memory that a header field takes, beyond its name and value.
 pub const FIELD_OVERHEAD: usize = 128;
 /// Roughly the memory that h2 needs to hold a frame, beyond its payload.
@@ -68,6 +71,7 @@ pub struct SandboxQuota {
     decoders: Arc<CapacityCounter>,
     new_hosts: Mutex<NewHostLimiter>,
     quiet_refusals: Mutex<Option<TokenBucket>>,
+    internal_calls: Mutex<Option<TokenBucket>>,
     pub upstream: Arc<Requester>,
     /// A copy of the sandbox's marks, against which its open exchanges are checked.
     pub marks: ArcSwap<Marks>,
@@ -233,6 +237,18 @@ impl SandboxQuota {
         let (now, mut bucket) = (Instant::now(), self.quiet_refusals.lock());
         (bucket.get_or_insert_with(|| TokenBucket::new(QUIET_BURST, QUIET_PER_SECOND, now)))
             .take(now)
+    }
+
+    pub fn admit_internal_call(&self) -> Result<(), Refusal> {
+        let (now, mut bucket) = (Instant::now(), self.internal_calls.lock());
+        let new = || TokenBucket::new(INTERNAL_BURST, INTERNAL_PER_SECOND, now);
+        let is_admitted = bucket.get_or_insert_with(new).take(now);
+        is_admitted
+            .then_some(())
+            .ok_or_else(|| Refusal::RateLimited {
+                why: "this sandbox calls the gateway itself too often".into(),
+                retry_after: std::time::Duration::from_secs(1),
+            })
     }
 
     pub fn admit_new_host(&self, name: &str) -> Result<(), Refusal> {

@@ -211,6 +211,8 @@ impl Reporter<'_> {
             code: outcome.code,
             secret: outcome.secret,
             approval: outcome.approval,
+            labels: (self.sandbox.map(|it| &it.labels)).filter(|it| !it.is_empty()),
+            parent_id: self.sandbox.and_then(|it| Some(&*it.parent()?.id)),
             program: program.as_deref().map(|it| truncate(it, audit::MAX_PATH)),
         };
         let audit = &self.gateway.audit;
@@ -280,7 +282,7 @@ impl Reporter<'_> {
     /// The key under which the sender's records count against the audit log's quotas.
     fn quota_key(&self) -> Cow<'_, str> {
         match self.named_sandbox() {
-            Some(sandbox) => Cow::Borrowed(&sandbox.id),
+            Some(sandbox) => Cow::Borrowed(sandbox.family_id()),
             None => self.peer.ip().to_string().into(),
         }
     }

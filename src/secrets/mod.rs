@@ -32,7 +32,9 @@ pub use login_spec::{LoginNetwork, LoginSpec};
 pub use probe::{fetch_value, probe};
 pub use reference::resolve;
 pub use source::merge_refresh_tokens;
-pub use source::{LoginPrompt, LoginRefused, Revocation, SignIn, parse_stored_value, sign_out};
+pub use source::{
+    LoginPrompt, LoginRefused, RedirectListener, Revocation, SignIn, parse_stored_value, sign_out,
+};
 pub use spec::*;
 pub use stored::{
     SecretAction, SecretSignal, SignalFeed, StoredEntry, StoredSecrets, merge_stored_secrets,

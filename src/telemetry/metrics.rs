@@ -86,7 +86,7 @@ impl Metrics {
             )?,
             policy_stale: gauge(
                 "policy_stale",
-                "1 while the policy on disk is broken and the last good one is in force.",
+                "1 while the policy, a team's file or a boundary on disk is broken.",
             )?,
             policy_info: gauges("policy_info", "The policy in force.", &["sha256"])?,
             audit_healthy: gauge("audit_healthy", "1 while the audit log can be written.")?,

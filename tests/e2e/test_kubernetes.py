@@ -1,6 +1,7 @@
 """The manifests and the chart against a real API server, which runs no pods; Compose and systemd
 files against their own validators."""
 
+import base64
 import json
 import os
 import shlex
@@ -44,6 +45,12 @@ EVERYTHING_ELSE = {
     "drainSeconds": 600,
     "extraArgs": ["--threads=2"],
     "extraEnv": [{"name": "VAULT_ADDR", "value": "https://vault.corp.test"}],
+    "extraEnvFrom": [{"configMapRef": {"name": "more"}}],
+    "extraVolumes": [{"name": "scratch", "emptyDir": {}}],
+    "extraVolumeMounts": [{"name": "scratch", "mountPath": "/scratch"}],
+    "commonLabels": {"corp.test/owner": "platform"},
+    "podLabels": {"corp.test/tier": "edge"},
+    "teams": {"a.yaml": "services: {}\n"},
     "serviceAccountAnnotations": {"corp.test/role": "gateway"},
     "podAnnotations": {"corp.test/team": "platform"},
     "nodeSelector": {"kubernetes.io/os": "linux"},
@@ -118,6 +125,8 @@ def helm(home, values, *args, agents="agents"):
     }
     (home / "values.json").write_text(json.dumps(base | values))
     argv = ["helm", *args, "keystile", DEPLOY / "helm/keystile", "--values=values.json"]
+    if args[0] != "template":
+        argv += ["--no-hooks"]  # No kubelet would run the Job.
     if "policy" not in values:
         argv += [f"--set-file=policy={SHARED_POLICY}"]
     return Process(argv, home).finish(check=False)
@@ -148,7 +157,7 @@ def test_the_sidecar_is_accepted_and_only_its_firewall_is_privileged(kubernetes,
     ("values", "extra_kinds"),
     [
         ({}, {"PersistentVolumeClaim"}),
-        (EVERYTHING_ELSE, {"PersistentVolumeClaim", "PodMonitor"}),
+        (EVERYTHING_ELSE, {"PersistentVolumeClaim", "PodMonitor", "Secret"}),
         (REPLICATED, {"PodDisruptionBudget", "Secret"}),
     ],
     ids=["least", "most", "replicated"],
@@ -161,10 +170,11 @@ def test_the_chart_is_accepted(kubernetes, pod_monitors, home, values, extra_kin
     assert rendered.status == 0, str(rendered)
     accept(kubernetes, rendered.stdout)
     kinds = by_kind(rendered.stdout)
-    always = {"ConfigMap", "Deployment", "NetworkPolicy", "Service", "ServiceAccount"}
+    always = {"ConfigMap", "Deployment", "Job", "NetworkPolicy", "Service", "ServiceAccount"}
     assert set(kinds) == always | extra_kinds
     files = {"keystile.yaml": SHARED_POLICY.read_text(), **values.get("files", {})}
-    assert kinds["ConfigMap"][0]["data"] == files
+    maps = {each["metadata"]["name"]: each["data"] for each in kinds["ConfigMap"]}
+    assert maps["keystile"] == maps["keystile-check-policy"] == files
 
     (container,) = kinds["Deployment"][0]["spec"]["template"]["spec"]["containers"]
     mounts = tuple(f"{mount['mountPath']}/" for mount in container["volumeMounts"])
@@ -205,10 +215,133 @@ def test_replicas_share_a_lease_key_that_outlasts_an_upgrade(kubernetes, home):
         deployment = kubernetes.call(f"/apis/apps/v1/namespaces/{namespace}/deployments/keystile")
         volumes = deployment["spec"]["template"]["spec"]["volumes"]
         (name,) = (each["secret"]["secretName"] for each in volumes if each["name"] == "lease-key")
-        return kubernetes.call(f"/api/v1/namespaces/{namespace}/secrets/{name}")["data"]["lease-key"]
+        return kubernetes.call(f"/api/v1/namespaces/{namespace}/secrets/{name}")["data"][
+            "lease-key"
+        ]
 
     first = key_after("install")
     assert len(first) == 64 and key_after("upgrade") == first
+
+
+def test_the_chart_keeps_its_audit_key_and_rotates_its_ca(kubernetes, home):
+    namespace, agents = kubernetes.namespace(), kubernetes.namespace()
+    cluster = ["--kubeconfig", kubernetes.kubeconfig, "--namespace", namespace]
+
+    def deploy(action, *generations):
+        """Writes the Secrets' files, and returns the signer and what the agents trust."""
+        done = helm(home, {"ca": {"generations": generations}}, action, *cluster, agents=agents)
+        assert done.status == 0, str(done)
+        for name in ("keystile-ca", "keystile-audit-key"):
+            secret = kubernetes.call(f"/api/v1/namespaces/{namespace}/secrets/{name}")
+            for file, content in secret["data"].items():
+                (home / file).write_bytes(base64.b64decode(content))
+        trusted = kubernetes.call(f"/api/v1/namespaces/{agents}/configmaps/keystile-ca")["data"]
+        return (home / "tls.crt").read_text(), trusted["ca.pem"]
+
+    def pod_log(name):
+        """As `kubectl logs` gives it, with both streams in one."""
+        serve = (
+            f"exec {KEYSTILE} serve --preset=github-api --listen=127.0.0.1:0 --admin=127.0.0.1:0"
+        )
+        serve += f" --state-dir={name} --gateway-name={name} --audit-log=- --audit-key=audit.key"
+        serve += " --ca-cert=tls.crt --ca-key=tls.key 2>&1"
+        with Process(["sh", "-c", serve], home) as gateway:
+            gateway.expect("proxy listening")
+        assert f'"gateway":"{name}"' in gateway.stdout
+        return gateway.stdout
+
+    old, trusted = deploy("install", 1)
+    assert trusted == old
+    log = pod_log("pod-1")
+    signer, both = deploy("upgrade", 1, 2)
+    new, trusted = deploy("upgrade", 2, 1)
+    assert signer == old != new and (both, trusted) == (old + new, new + old)
+    assert deploy("upgrade", 2) == (new, new)
+
+    log += pod_log("pod-2")
+    verify = [KEYSTILE, "audit", "verify", "--public-key=pod-2/audit.pub", "logs.txt"]
+    for text, status in [(log, 0), (log.replace('"event":"policy"', '"event":"other"', 1), 1)]:
+        (home / "logs.txt").write_text(text)
+        assert Process(verify, home).finish(check=False).status == status
+
+
+@pytest.mark.parametrize(("rule", "status"), [("GET /", 0), ("GOT", 2)])
+def test_the_charts_hook_checks_the_policy_and_the_teams(home, rule, status):
+    team = yaml.safe_dump({"services": {"a": {"hosts": "a.test", "allow": rule}}})
+    policy = SHARED_POLICY.read_text() + "include: teams/*.yaml\n"
+
+    kinds = by_kind(helm(home, {"policy": policy, "teams": {"a.yaml": team}}, "template").stdout)
+
+    (job,) = kinds["Job"]
+    assert job["metadata"]["annotations"]["helm.sh/hook"] == "pre-install,pre-upgrade"
+    pod = job["spec"]["template"]["spec"]
+    maps = {each["metadata"]["name"]: each["data"] for each in kinds["ConfigMap"]}
+    (container,) = pod["containers"]
+    folders = {each["name"]: home / each["mountPath"][1:] for each in container["volumeMounts"]}
+    for volume in (each for each in pod["volumes"] if "configMap" in each):
+        folders[volume["name"]].mkdir(parents=True, exist_ok=True)
+        for name, content in maps[volume["configMap"]["name"]].items():
+            (folders[volume["name"]] / name).write_text(content)
+    env = {"KEYSTILE_POLICY": "etc/keystile/keystile.yaml"}
+    assert Process([KEYSTILE, *container["args"]], home, env).finish(check=False).status == status
+
+
+def test_the_chart_knows_each_key_of_a_policy(home):
+    schema = json.loads((ROOT / "docs/keystile.schema.json").read_text())
+
+    rendered = helm(home, {"policy": json.dumps(dict.fromkeys(schema["properties"]))}, "template")
+
+    assert rendered.status == 0, str(rendered)
+
+
+def test_check_and_diff_need_no_file_of_a_pods(home):
+    run(KEYSTILE, "check", "--strict", "--policy", SHARED_POLICY, home=home)
+    run(KEYSTILE, "diff", SHARED_POLICY, SHARED_POLICY, home=home)
+
+
+def workloads():
+    def pod(restart):
+        security = {
+            "runAsNonRoot": True,
+            "runAsUser": 1000,
+            "seccompProfile": {"type": "RuntimeDefault"},
+        }
+        spec = {"restartPolicy": restart, "securityContext": security}
+        spec |= {"containers": [{"name": "agent", "image": "agent"}]}
+        return {"metadata": {"labels": {"app": "agent"}}, "spec": spec}
+
+    def workload(version, kind, spec):
+        return {"apiVersion": version, "kind": kind, "metadata": {"name": "agent"}, "spec": spec}
+
+    job = {"template": pod("Never")}
+    service = {"selector": {"matchLabels": {"app": "agent"}}, "template": pod("Always")}
+    return [
+        workload("v1", "Pod", pod("Never")["spec"]),
+        workload("batch/v1", "Job", job),
+        workload("batch/v1", "CronJob", {"schedule": "0 * * * *", "jobTemplate": {"spec": job}}),
+        workload("apps/v1", "Deployment", service),
+        workload("apps/v1", "StatefulSet", service | {"serviceName": "agent"}),
+    ]
+
+
+@pytest.mark.parametrize("workload", workloads(), ids=lambda each: each["kind"])
+def test_an_injected_workload_is_accepted(kubernetes, home, workload):
+    def inject(text):
+        (home / "in.yaml").write_text(text)
+        policy = DEPLOY / "kubernetes/sidecar/keystile.yaml"
+        return run(KEYSTILE, "kube", "inject", "in.yaml", "--policy", policy, home=home)
+
+    written = "# The team's own comment.\n" + yaml.safe_dump(workload)
+
+    injected = inject(written)
+
+    assert inject(injected) == injected
+    remaining = iter(injected.splitlines())
+    assert all(line in remaining for line in written.splitlines())
+    level = {f"pod-security.kubernetes.io/{mode}": "privileged" for mode in ("enforce", "warn")}
+    accept(kubernetes, injected, "--namespace", kubernetes.namespace(level))
+    strict = kubernetes.apply(injected, "--namespace", restricted_namespace(kubernetes))
+    assert "NET_ADMIN" in strict.stderr and 'container "agent"' not in strict.stderr
 
 
 @pytest.mark.parametrize(("url", "joint"), [("redis://v", "?"), ("redis://me@v/1?prefix=a", "&")])
@@ -249,12 +382,13 @@ def test_the_stores_client_certificate_comes_from_its_secret(home):
         ({"policy": ""}, "policy is required"),
         ({"replica": 2}, "replica"),
         ({"replicas": 2}, "more than one replica needs"),
-        (REPLICATED | {"ca": {}}, "more than one replica needs"),
+        ({"policy": "servces: {}"}, "servces"),
         (REPLICATED | {"store": {}}, "more than one replica needs"),
         (REPLICATED | {"store": {"url": "embedded"}}, "must start with redis"),
         (REPLICATED | {"store": {"url": "redis://:word@valkey"}}, "holds a password"),
-        (REPLICATED | {"store": REPLICATED["store"] | {"url": "redis://v"}}, "with rediss://"),
+        (REPLICATED | {"store": {"url": "redis://v", "clientCert": {"secretName": "c"}}}, "with rediss://"),
         ({"persistence": {"enabled": False}}, "set ca.secretName"),
+        ({**REPLICATED, "ca": {}}, "set ca.secretName"),
         ({"networkPolicy": {}}, "say which pods are agents"),
         ({"podMonitor": {"enabled": True}}, "adminFrom"),
     ],

@@ -1,6 +1,7 @@
-"""The shipped image, and the shipped sidecar manifest run as a real podman pod."""
+"""The shipped image, and the sidecar as a real podman pod: as shipped, and from `kube inject`."""
 
 import json
+import os
 import urllib.request
 from contextlib import ExitStack
 from functools import partial
@@ -19,9 +20,10 @@ from harness.network import (
     Outside,
 )
 from harness.origin import Origin, json_response
-from harness.podman import IMAGE, ROOT, Pod, Podman
+from harness.podman import BASE, IMAGE, ROOT, Pod, Podman
 from harness.process import DEADLINE, run, wait_for
 
+SIDECAR = ROOT / "deploy/kubernetes/sidecar"
 HOST = "api.anthropic.com"
 URL = f"https://{HOST}/v1/models"
 BARE_CURL = ["env", "-i", "/usr/bin/curl", "-sS", "--cacert", "/etc/keystile/ca-bundle.pem"]
@@ -35,12 +37,29 @@ def podman(tmp_path_factory):
         yield podman
 
 
-@pytest.fixture(scope="module")
-def sidecar(podman, origin_ca):
+def shipped(home):
+    *maps, job = yaml.safe_load_all(run("kustomize", "build", SIDECAR, home=home))
+    return maps, job
+
+
+def injected(home):
+    pod = {
+        "securityContext": {"runAsUser": 1000, "runAsGroup": 1000},
+        "containers": [{"name": "agent", "image": BASE}],
+    }
+    job = {"apiVersion": "batch/v1", "kind": "Job", "spec": {"template": {"spec": pod}}}
+    (home / "job.yaml").write_text(yaml.safe_dump(job))
+    inject = [os.environ["KEYSTILE_BIN"], "kube", "inject", "job.yaml", "--image", IMAGE]
+    printed = run(*inject, "--policy", SIDECAR / "keystile.yaml", home=home)
+    config_map, job = sorted(yaml.safe_load_all(printed), key=lambda item: item["kind"])
+    return [config_map], job
+
+
+@pytest.fixture(scope="module", params=[shipped, injected])
+def sidecar(request, podman, origin_ca):
     """The pod with its agent running, and the outside with an origin that wants the key."""
     key = new_key()
-    built = run("kustomize", "build", ROOT / "deploy/kubernetes/sidecar", home=podman.home)
-    *maps, job = yaml.safe_load_all(built)
+    maps, job = request.param(podman.home)
     spec = job["spec"]["template"]["spec"]
     data = {item["metadata"]["name"]: item["data"] for item in maps}
     data["keystile-secrets"] = {"anthropic": key}
@@ -69,7 +88,8 @@ def sidecar(podman, origin_ca):
                 stack.callback(check_end, pod, container["name"])
                 wait_for(partial(probe, outside, container), "the startup probe")
         pod.start(agent | {"command": ["sleep", "infinity"]}, wait=False)
-        yield SimpleNamespace(pod=pod, outside=outside, origin=origin, key=key)
+        prefix = "keystile-" if request.param is injected else ""
+        yield SimpleNamespace(pod=pod, outside=outside, origin=origin, key=key, prefix=prefix)
 
 
 def echo(request):
@@ -95,8 +115,8 @@ def check_end(pod, name):
     assert_no_key(str(logs))
 
 
-def requests(pod, **fields):
-    records = map(json.loads, pod.logs("gateway").stdout.splitlines())
+def requests(sidecar, **fields):
+    records = map(json.loads, sidecar.pod.logs(f"{sidecar.prefix}gateway").stdout.splitlines())
     return [r for r in records if r["event"] == "request" and fields.items() <= r.items()]
 
 
@@ -122,7 +142,7 @@ def test_a_client_with_no_proxy_variables_gets_its_secret_attached(sidecar, name
     assert_no_key(client.stdout)
     assert sidecar.origin.seen[-1].target == f"/v1/models/{name}"
     assert sidecar.origin.seen[-1].headers["x-api-key"] == sidecar.key
-    (record,) = requests(sidecar.pod, path=f"/v1/models/{name}")
+    (record,) = requests(sidecar, path=f"/v1/models/{name}")
     assert (record["verdict"], record["host"], record["port"]) == ("allow", HOST, 443)
 
 
@@ -171,7 +191,7 @@ def test_the_agent_has_the_certificate_and_no_secret(sidecar):
 
     found = sidecar.pod.exec("agent", "sh", "-c", script).stdout
 
-    assert (sidecar.pod.home / "state/ca.pem").read_text().splitlines()[1] in found
+    assert (sidecar.pod.home / f"{sidecar.prefix}state/ca.pem").read_text().splitlines()[1] in found
     assert "PRIVATE KEY" not in found and "--transparent" not in found
     assert_no_key(found)
     shared = sidecar.pod.exec("agent", "ls", "-A", "/etc/keystile").stdout.split()

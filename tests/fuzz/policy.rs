@@ -63,11 +63,8 @@ pub fn matching(mut input: &[u8]) -> Option<()> {
     let rules = |sign| Vec::from_iter(written(sign).map(|path| format!("GET {path}")));
     let service = json!({ "hosts": "a.test", "allow": rules('+'), "deny": rules('-') });
     let config = load(format!("services:\n  a: {service}\n").as_bytes()).ok()?;
-    let caller = Caller {
-        role: ANONYMOUS,
-        params: &Params::new(),
-        marks: &[],
-    };
+    let params = Params::new();
+    let caller = Caller::new(ANONYMOUS, &params);
     let judged = config.policy.judge(caller, &target, &headers, None);
 
     let patterns = |sign| Vec::from_iter(written(sign).map(Pattern::new));
@@ -95,10 +92,7 @@ fn is_plain(path: &str) -> bool {
 
 fn load(text: &[u8]) -> Result<Config, ConfigError> {
     let file = file(text);
-    let source = PolicySource {
-        file: Some(file.path().into()),
-        presets: Vec::new(),
-    };
+    let source = PolicySource::of_file(file.path());
     source.load()
 }
 

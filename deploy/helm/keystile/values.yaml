@@ -5,6 +5,12 @@ imagePullSecrets: []
 
 # Required: the policy's text, as from --set-file policy=keystile.yaml. A change needs no restart.
 policy: ""
+# The teams' files, by name. The policy includes them as teams/NAME.
+teams: {}
+# The text of a boundary, which holds whatever the policy says.
+boundary: ""
+# Before each install and upgrade, a Job runs `keystile check` on these, and Helm stops if it fails.
+checkPolicy: true
 # More files to put beside it, by name, such as a `ca_file`. Not for secrets.
 files: {}
 # Names of Secrets. The policy finds each key at /run/secrets/NAME/KEY.
@@ -12,12 +18,26 @@ secrets: []
 # Serve a policy that has no `roles`. Whatever reaches the port can then use its secrets.
 allowAnonymous: false
 
-# More than one needs `store.url` and `ca.secretName`, and brings a disruption budget.
+# More than one needs `store.url`, and brings a disruption budget.
 replicas: 1
 
 ca:
-  # A Secret with the interception CA in tls.crt and tls.key. Default: one made on the volume.
+  # A Secret with the interception CA in tls.crt and tls.key. Default: one that the chart makes.
   secretName: ""
+  # The chart's CAs. Agents trust them all, and the first signs. To rotate: [1, 2], [2, 1], [2].
+  generations: [1]
+  # More certificates for agents to trust, in PEM, such as the next or last CA of `secretName`.
+  extraCertificates: ""
+  # The ConfigMap with ca.pem, in each of the agents' namespaces.
+  configMapName: keystile-ca
+  # Use a CA and an audit key that the gateway makes on its volume. Default: if this release already
+  # does, and under `helm template`.
+  fromVolume: null
+
+# A Secret with the Ed25519 key that signs the audit log. Default: one that the chart makes.
+auditKeySecret:
+  name: ""
+  key: audit.key
 
 store:
   # redis:// or rediss://, with no password. Default: the embedded store, on the volume.
@@ -90,6 +110,12 @@ drainSeconds: 25
 
 extraArgs: []
 extraEnv: []
+extraEnvFrom: []
+extraVolumes: []
+extraVolumeMounts: []
+commonLabels: {}
+podLabels: {}
+priorityClassName: ""
 serviceAccountAnnotations: {}
 podAnnotations: {}
 resources:

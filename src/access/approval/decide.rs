@@ -7,6 +7,7 @@ use super::preview::RequestPreview;
 use super::record::{
     APPROVALS, Approval, ApprovalDetails, ApprovalGrant, ApprovalState, GRANTS, PREVIEWS, grant_key,
 };
+use crate::access::actor::{Actor, RoleScope};
 use crate::common::Refusal;
 use crate::store::{self, StoreEntry};
 
@@ -41,20 +42,26 @@ impl ApprovalQueue {
     /// Lists pending approvals in the order of their ids.
     pub async fn list(
         &self,
+        roles: &RoleScope,
         after: &str,
         limit: usize,
     ) -> Result<Vec<ApprovalDetails>, ApprovalError> {
         let pending = self.pending().await?;
         let mut waiting = Vec::from_iter(pending.into_iter().map(|entry| entry.value));
         waiting.retain(|approval| approval.id.as_str() > after && !approval.is_overdue());
+        waiting.retain(|approval| approval.is_within(roles));
         waiting.sort_by(|a, b| a.id.cmp(&b.id));
         waiting.truncate(limit);
         let details = |approval: Approval| approval.into_details(None);
         Ok(waiting.into_iter().map(details).collect())
     }
 
-    pub async fn describe(&self, id: &str) -> Result<ApprovalDetails, ApprovalError> {
-        let approval = self.find(id).await?.value;
+    pub async fn describe(
+        &self,
+        roles: &RoleScope,
+        id: &str,
+    ) -> Result<ApprovalDetails, ApprovalError> {
+        let approval = self.find(roles, id).await?.value;
         let preview = self.store.get::<RequestPreview>(PREVIEWS, id).await?;
         Ok(approval.into_details(preview.map(|entry| entry.value)))
     }
@@ -63,7 +70,7 @@ impl ApprovalQueue {
         &self,
         id: &str,
         answer: OperatorDecision,
-        operator: &str,
+        operator: &Actor<'_>,
     ) -> Result<ApprovalDetails, ApprovalError> {
         let (action, state, granted_until, reason) = match answer {
             OperatorDecision::Approve(Some(time)) if time.is_zero() || time > MAX_GRANT => {
@@ -82,12 +89,12 @@ impl ApprovalQueue {
             }
             OperatorDecision::Reject(reason) => ("rejected", ApprovalState::Rejected, None, reason),
         };
-        let entry = self.find(id).await?;
+        let entry = self.find(&operator.roles, id).await?;
         if entry.value.state != ApprovalState::Pending || entry.value.is_overdue() {
             return Err(ApprovalError::Decided);
         }
         let settle = |approval: &mut Approval| {
-            approval.decide(state, Some(operator));
+            approval.decide(state, Some(operator.name));
             approval.granted_until = granted_until;
             approval.reason = reason.filter(|reason| !reason.trim().is_empty());
         };
@@ -105,9 +112,15 @@ impl ApprovalQueue {
         Ok(approval.into_details(None))
     }
 
-    async fn find(&self, id: &str) -> Result<StoreEntry<Approval>, ApprovalError> {
+    async fn find(
+        &self,
+        roles: &RoleScope,
+        id: &str,
+    ) -> Result<StoreEntry<Approval>, ApprovalError> {
         let entries = self.store.list::<Approval>(APPROVALS).await?;
         let found = entries.into_iter().find(|entry| entry.value.id == id);
-        found.ok_or(ApprovalError::NotFound)
+        found
+            .filter(|entry| entry.value.is_within(roles))
+            .ok_or(ApprovalError::NotFound)
     }
 }

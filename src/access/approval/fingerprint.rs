@@ -53,8 +53,7 @@ impl FieldHasher {
 /// `unmatched: ask`, each origin counts as a rule.
 pub fn scope(policy: &Policy, ask: &ApprovalRequired, target: &Target) -> String {
     let mut hasher = FieldHasher::new();
-    let mut rules = policy.rules().iter();
-    match rules.find(|rule| Some(&rule.name) == ask.rule()) {
+    match ask.rule().and_then(|name| policy.rule(name)) {
         Some(rule) => {
             hasher.add(&*rule.name);
             hasher.add(rule.request.as_str());
@@ -63,6 +62,7 @@ pub fn scope(policy: &Policy, ask: &ApprovalRequired, target: &Target) -> String
     }
     let credential = ask.service().and_then(|it| it.credential.as_ref());
     hasher.add(credential.map_or("", |credential| &credential.label));
+    ask.outer_rules().iter().for_each(|rule| hasher.add(rule));
     hasher.finish()
 }
 

@@ -102,7 +102,7 @@ impl ApprovalQueue {
         let (target, headers, body) = (request.target, request.headers, request.body);
         let key = fingerprint::digest(&request.sandbox.id, &scope, target, headers, body);
         let grant_key = record::grant_key(&request.sandbox.id, &scope);
-        let waiter_slot = self.waiters.try_acquire(&request.sandbox.id);
+        let waiter_slot = self.waiters.try_acquire(request.sandbox.family_id());
         loop {
             let decided = self.decided.notified();
             let entry = self.store.get::<Approval>(APPROVALS, &key).await?;
@@ -184,7 +184,9 @@ impl ApprovalQueue {
         if waiting.iter().any(|entry| entry.key == key) {
             return Ok(None);
         }
-        let is_own = |entry: &&StoreEntry<Approval>| *entry.value.sandbox_id == *request.sandbox.id;
+        let is_own = |entry: &&StoreEntry<Approval>| {
+            entry.value.family_id() == &**request.sandbox.family_id()
+        };
         let own = waiting.iter().filter(is_own).count();
         if own >= MAX_WAITING_PER_SANDBOX || waiting.len() >= MAX_WAITING {
             return Err(Refusal::Overloaded(

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::ApprovalRequest;
 use super::preview::RequestPreview;
+use crate::access::actor::RoleScope;
 use crate::common::{Refusal, text};
 use crate::telemetry::audit;
 
@@ -23,7 +24,13 @@ pub struct Approval {
     pub(super) scope: String,
     pub sandbox: String,
     pub sandbox_id: String,
+    /// For a child, the id of its first ancestor.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    family_id: Option<String>,
     pub role: String,
+    /// Set if an ancestor's rule may be what asks.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    ancestor_roles: Vec<String>,
     pub service: Option<String>,
     pub rule: Option<String>,
     pub message: Option<String>,
@@ -87,6 +94,14 @@ pub struct ApprovalDetails {
 }
 
 impl Approval {
+    pub(super) fn family_id(&self) -> &str {
+        self.family_id.as_ref().unwrap_or(&self.sandbox_id)
+    }
+    /// A request that is sent through a child must not reach other approvers than its parent's.
+    pub(super) fn is_within(&self, roles: &RoleScope) -> bool {
+        roles.covers(&self.role) && self.ancestor_roles.iter().all(|role| roles.covers(role))
+    }
+
     pub(super) fn new(request: &ApprovalRequest<'_>, scope: &str) -> Self {
         let (sandbox, ask) = (request.sandbox, request.ask);
         let (target, masker) = (request.target, request.masker);
@@ -97,7 +112,16 @@ impl Approval {
             scope: scope.into(),
             sandbox: sandbox.name.to_string(),
             sandbox_id: sandbox.id.to_string(),
+            family_id: sandbox.parent().map(|_| sandbox.family_id().to_string()),
             role: sandbox.role.to_string(),
+            ancestor_roles: match ask.outer_rules().is_empty() {
+                true => Vec::new(),
+                false => sandbox
+                    .ancestor_roles()
+                    .iter()
+                    .map(|it| it.to_string())
+                    .collect(),
+            },
             service: ask.service().map(|service| service.name.to_string()),
             rule: ask.rule().map(|rule| rule.to_string()),
             message: ask.message().map(|message| message.to_string()),

@@ -1,15 +1,16 @@
 //! Announces a new approval to a webhook, without the request's query, headers or body.
 
 use std::sync::Arc;
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use aws_lc_rs::hmac;
+
 use http::header::CONTENT_TYPE;
 use http::{Request, Uri};
 use serde_json::{Value, json};
 
 use super::record::{Approval, rfc3339};
+use crate::access::signature;
 use crate::common::Secret;
 use crate::common::text::printable;
 use crate::net::upstream::{ApiClient, Dialer};
@@ -41,21 +42,14 @@ impl WebhookClient<'_> {
         self.post(&body).await
     }
 
-    #[expect(
-        clippy::disallowed_methods,
-        reason = "to call the webhook and sign for it"
-    )]
+    #[expect(clippy::disallowed_methods, reason = "to call the webhook")]
     async fn post(&self, body: &str) -> anyhow::Result<()> {
         let url = self.url.expose().parse::<Uri>().ok();
         let url = url.context("its secret is not a URL")?;
         let api = ApiClient::new(self.dialer.clone(), &url, self.settings.roots.clone())?;
         let mut request = Request::post(url).header(CONTENT_TYPE, "application/json");
         if let Some(key) = &self.key {
-            // The time is signed too, so that a receiver can refuse a replay.
-            let time = SystemTime::now().duration_since(UNIX_EPOCH)?.as_secs();
-            let key = hmac::Key::new(hmac::HMAC_SHA256, key.expose().as_bytes());
-            let tag = hex::encode(hmac::sign(&key, format!("{time}.{body}").as_bytes()));
-            request = request.header("keystile-signature", format!("t={time},v1={tag}"));
+            request = request.header(signature::HEADER, signature::sign(key, body));
         }
         let request = request.body(body.to_owned().into())?;
         let status = api.call(request).await?.status();

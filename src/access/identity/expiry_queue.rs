@@ -95,6 +95,9 @@ mod tests {
             lifetime: None,
             identify: Vec::new(),
             limits: Vec::new(),
+            team: None,
+            children: Vec::new(),
+            is_enforced: true,
         };
         SandboxRecord::new(kind, &role, Params::new(), ttl)
     }

@@ -11,7 +11,7 @@ use serde_json::Value;
 use super::jwks::JwksCache;
 use super::record::{SandboxKind, add_lifetime};
 use super::registration::{SandboxCandidate, TWO_ROLES};
-use super::{TokenDigest, unauthenticated};
+use super::{Identities, TokenDigest, unauthenticated};
 use crate::common::{Params, Refusal};
 use crate::policy::{JwtRule, Policy, Role};
 
@@ -34,14 +34,37 @@ pub struct VerifiedJwt {
     pub expires: SystemTime,
 }
 
+impl Identities {
+    /// The claims of a token that `rule` accepts. `None` if it is no JWT of that issuer.
+    pub async fn verify_jwt(
+        &self,
+        text: &str,
+        rule: &Arc<JwtRule>,
+    ) -> Option<Result<Value, Refusal>> {
+        let jwt = UnverifiedJwt::of_issuer(text, |issuer| issuer == rule.issuer)?;
+        let verified = async {
+            if !rule_accepts(rule, &jwt.claims) {
+                return Err(unauthenticated("the JWT is for another audience"));
+            }
+            jwt.check(&jwt.header()?, rule, &self.jwks).await?;
+            jwt.expires()
+        };
+        let verified = verified.await;
+        Some(verified.map(|_| jwt.claims))
+    }
+}
+
 impl<'a> UnverifiedJwt<'a> {
     /// `None` unless `text` is a JWT that claims an issuer which the policy names.
     pub fn parse(text: &'a str, policy: &Policy) -> Option<Self> {
+        Self::of_issuer(text, |issuer| policy.role_index().has_issuer(issuer))
+    }
+
+    fn of_issuer(text: &'a str, is_known: impl Fn(&str) -> bool) -> Option<Self> {
         let text = (text.len() <= MAX_TOKEN).then_some(text)?;
         let claims: Value = jsonwebtoken::dangerous::insecure_decode_claims(text).ok()?;
         let issuer = claims.get("iss")?.as_str()?;
-        let is_named = policy.role_index().has_issuer(issuer);
-        is_named.then_some(Self { text, claims })
+        is_known(issuer).then_some(Self { text, claims })
     }
 
     pub async fn verify<'p>(
@@ -49,9 +72,7 @@ impl<'a> UnverifiedJwt<'a> {
         policy: &'p Policy,
         jwks: &JwksCache,
     ) -> Result<(SandboxCandidate<'p>, VerifiedJwt), Refusal> {
-        let header = jsonwebtoken::decode_header(self.text).ok();
-        let header = (header.filter(|header| header.alg.family() != AlgorithmFamily::Hmac))
-            .ok_or_else(|| unauthenticated("a JWT must be signed with RSA, ECDSA or Ed25519"))?;
+        let header = self.header()?;
         let mut matching = policy.role_index().rules_for(&self.claims);
         matching.retain(|(_, rule)| rule_accepts(rule, &self.claims));
         let mut found: Result<(&Role, _), _> = Err(unauthenticated(
@@ -76,11 +97,7 @@ impl<'a> UnverifiedJwt<'a> {
             return Err(refusal);
         }
         let (role, rule) = found?;
-        let seconds = self.claims.get("exp").and_then(Value::as_f64);
-        let since_epoch = seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-        let expires = (since_epoch.map(|since| add_lifetime(UNIX_EPOCH, since)))
-            .filter(|&expires| SystemTime::now() < expires)
-            .ok_or_else(|| unauthenticated(EXPIRED))?;
+        let expires = self.expires()?;
         let candidate = candidate(role, rule, &self.claims)?;
         let verified = VerifiedJwt {
             claims: Arc::new(self.claims),
@@ -88,6 +105,20 @@ impl<'a> UnverifiedJwt<'a> {
             expires,
         };
         Ok((candidate, verified))
+    }
+
+    fn header(&self) -> Result<Header, Refusal> {
+        let header = jsonwebtoken::decode_header(self.text).ok();
+        (header.filter(|header| header.alg.family() != AlgorithmFamily::Hmac))
+            .ok_or_else(|| unauthenticated("a JWT must be signed with RSA, ECDSA or Ed25519"))
+    }
+
+    fn expires(&self) -> Result<SystemTime, Refusal> {
+        let seconds = self.claims.get("exp").and_then(Value::as_f64);
+        let since_epoch = seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+        (since_epoch.map(|since| add_lifetime(UNIX_EPOCH, since)))
+            .filter(|&expires| SystemTime::now() < expires)
+            .ok_or_else(|| unauthenticated(EXPIRED))
     }
 
     async fn check(

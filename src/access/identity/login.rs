@@ -1,13 +1,14 @@
 //! Authenticates a client by its address and proxy password.
 
 use std::net::IpAddr;
+use std::sync::Arc;
 
+use super::proof::LoginProof;
 use super::record::SandboxKind;
 use super::registration::{SandboxCandidate, TWO_ROLES};
 use super::token::{self, TokenDigest};
-use super::verified::LoginProof;
 use super::{Identities, VerifiedIdentity, jwt, unauthenticated};
-use crate::common::Refusal;
+use crate::common::{Refusal, Sandbox};
 use crate::policy::{Policy, Role};
 use crate::secrets::SecretKeyring;
 
@@ -22,19 +23,18 @@ impl Identities {
         peer: IpAddr,
         password: Option<&str>,
     ) -> Result<VerifiedIdentity, Refusal> {
-        if policy.roles().is_empty() {
+        if policy.is_anonymous() {
             return Ok(VerifiedIdentity::anonymous(self.anonymous.clone()));
         }
         self.check_fresh()?;
         let peer = peer.to_canonical();
-        let mut by_address = policy.role_index().roles_at(peer);
-        let network_role = by_address.next();
-        if network_role.is_some_and(|first| by_address.any(|role| role.name != first.name)) {
-            return Err(unauthenticated(TWO_ROLES));
-        }
+        let by_address = || policy.role_index().roles_at(peer);
+        let network_role = by_address().next();
+        let is_ambiguous = |first: &Role| by_address().any(|role| role.name != first.name);
         // Boxed, so that these futures do not enlarge every connection's task.
         let identity = match (password, network_role) {
             (Some(password), _) => Box::pin(self.by_password(policy, keyring, password)).await?,
+            (None, Some(role)) if is_ambiguous(role) => return Err(unauthenticated(TWO_ROLES)),
             (None, Some(role)) => {
                 let candidate =
                     SandboxCandidate::plain(SandboxKind::Network, role, peer.to_string());
@@ -43,11 +43,28 @@ impl Identities {
             }
             (None, None) => return Err(unauthenticated(NO_LOGIN)),
         };
-        if network_role.is_some_and(|role| role.name != identity.sandbox().role) {
+        if by_address().any(|role| is_second_role(policy, role, identity.sandbox())) {
             return Err(unauthenticated(TWO_ROLES));
         }
         self.revalidate(&identity, policy, keyring)?;
         Ok(identity)
+    }
+
+    /// Under `run`, every client is the one sandbox unless it has the token of a child of that one.
+    pub async fn identify_within(
+        &self,
+        root: &Arc<Sandbox>,
+        password: Option<&str>,
+    ) -> Result<VerifiedIdentity, Refusal> {
+        let Some((id, token)) = password.and_then(|it| Some((token::sandbox_id_in(it)?, it)))
+        else {
+            return Ok(VerifiedIdentity::fixed(root.clone()));
+        };
+        let child = Box::pin(self.by_issued_token(id, &TokenDigest::of(token))).await?;
+        let is_own = child.sandbox().family_id() == &root.id;
+        is_own
+            .then_some(child)
+            .ok_or_else(|| unauthenticated(WRONG_PASSWORD))
     }
 
     async fn by_password(
@@ -83,6 +100,7 @@ impl Identities {
                 let key_source = token.key_source.clone();
                 LoginProof::Claims { claims, key_source }
             });
+            let proof = (entry.record.parent.as_ref()).map_or(proof, |it| it.login.clone());
             Some(VerifiedIdentity::new(entry.clone(), proof, token.expires))
         };
         if let Some(identity) = find() {
@@ -118,4 +136,13 @@ impl Identities {
         let proof = LoginProof::Token { secret, value };
         Ok(VerifiedIdentity::new(entry, proof, None))
     }
+}
+
+/// A child may call from its ancestors' network. And a team's network cannot shut out another
+/// file's sandboxes.
+fn is_second_role(policy: &Policy, of_network: &Role, sandbox: &Sandbox) -> bool {
+    let team = policy.role(&sandbox.role).map(|role| &role.team);
+    of_network.name != sandbox.role
+        && !sandbox.ancestor_roles().contains(&of_network.name)
+        && (of_network.team.is_none() || team == Some(&of_network.team))
 }

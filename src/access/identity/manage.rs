@@ -6,6 +6,7 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use serde_json::{Value, json};
 use tokio::time::timeout;
 
 use super::record::{
@@ -13,9 +14,10 @@ use super::record::{
     add_lifetime, has_passed,
 };
 use super::table::SandboxEntry;
-use super::{AppliedChange, Identities, jwt, token, unauthenticated, unsaved};
+use super::{AppliedChange, Identities, check_labels, jwt, token, unauthenticated, unsaved};
+use crate::access::actor::{Actor, RoleScope};
 use crate::common::limit::Limit;
-use crate::common::{Params, Refusal, Secret};
+use crate::common::{Labels, Params, Refusal, Sandbox, Secret};
 use crate::policy::Policy;
 use crate::store;
 
@@ -29,12 +31,37 @@ pub struct CreateSandbox {
     pub ttl: Option<Duration>,
     pub params: Params,
     pub limits: Vec<Arc<Limit>>,
+    pub labels: Labels,
 }
 
 pub struct IssuedToken {
     /// Its `expires_at` is the token's.
     pub sandbox: SandboxSummary,
     pub token: Secret,
+}
+
+impl IssuedToken {
+    /// All that a client needs. `advertise` is the proxy's URL as sandboxes see it.
+    #[expect(clippy::disallowed_methods, reason = "a new token is shown once")]
+    pub fn response(&self, policy: &Policy, advertise: &str) -> Value {
+        let (token, role) = (self.token.expose(), &self.sandbox.role);
+        let placeholders = policy.placeholders(role).into_iter();
+        let placeholders = placeholders.map(|it| json!({ "env": it.env, "value": it.value }));
+        let mut response = json!(self.sandbox);
+        let added = [
+            ("token", json!(token)),
+            (
+                "proxy_url",
+                json!(advertise.replacen("://", &format!("://sandbox:{token}@"), 1)),
+            ),
+            ("no_proxy", json!(policy.unlisted_loopback(Some(role)))),
+            ("placeholders", placeholders.collect()),
+        ];
+        if let Some(fields) = response.as_object_mut() {
+            fields.extend(added.map(|(name, value)| (name.to_owned(), value)));
+        }
+        response
+    }
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -45,6 +72,8 @@ pub enum IdentityError {
     NotFound(String),
     #[error("{0}")]
     Conflict(String),
+    #[error("{0}")]
+    Forbidden(String),
     #[error(transparent)]
     Refused(#[from] Refusal),
 }
@@ -60,23 +89,23 @@ impl Identities {
         &self,
         policy: &Policy,
         request: CreateSandbox,
-        operator: &str,
+        operator: &Actor<'_>,
     ) -> Result<IssuedToken, IdentityError> {
-        let role = (policy.role(&request.role)).ok_or_else(|| no_role(policy, &request.role))?;
+        if !operator.roles.covers(&request.role) {
+            let why = format!("the operator `{}` may not manage that role", operator.name);
+            return Err(IdentityError::Forbidden(why));
+        }
+        check_labels(&request.labels).map_err(IdentityError::Invalid)?;
+        let role = (policy.role(&request.role))
+            .ok_or_else(|| no_role(policy, &request.role, &operator.roles))?;
         role.check_params(&request.params)
             .map_err(IdentityError::Invalid)?;
         request.name.as_deref().map(check_name).transpose()?;
         let mut record = SandboxRecord::new(SandboxKind::Issued, role, request.params, request.ttl);
-        record.limits = request.limits;
+        (record.limits, record.labels) = (request.limits, request.labels);
         self.check_capacity(&record)?;
         let name = (request.name).unwrap_or_else(|| format!("{}-{}", role.name, record.id));
-        let (token, sha256) = token::generate(&record.id);
-        record.tokens.push(StoredToken {
-            sha256,
-            expires: None,
-            claims: None,
-            key_source: None,
-        });
+        let token = record.add_token();
         let claim_name = |holder: Option<SandboxRecord>| match holder {
             Some(holder) if holder.state(policy) == SandboxState::Live => Err(
                 IdentityError::Conflict(format!("a live sandbox is already called `{name}`")),
@@ -84,7 +113,7 @@ impl Identities {
             _ => Ok(Some(record.clone())),
         };
         self.update_record(&name, claim_name).await?;
-        let event = record.event(&name, "create", Some(operator));
+        let event = record.event(&name, "create", Some(operator.name));
         if let Err(unrecorded) = self.audit.commit("sandbox", &event).await {
             self.store.delete(record::KIND, &name).await?;
             return Err(unrecorded.into());
@@ -143,6 +172,7 @@ impl Identities {
     pub async fn list(
         &self,
         policy: &Policy,
+        is_wanted: impl Fn(&Sandbox) -> bool,
         after: &str,
         limit: usize,
     ) -> Result<Vec<SandboxSummary>, IdentityError> {
@@ -150,43 +180,90 @@ impl Identities {
         let (table, now) = (self.table.read(), SystemTime::now());
         let entries = table.after(after);
         Ok(entries
-            .filter(|entry| !has_passed(entry.record.forget, now))
+            .filter(|entry| !has_passed(entry.record.forget, now) && is_wanted(&entry.sandbox))
             .take(limit)
-            .map(|entry| entry.record.summary(&entry.sandbox.name, policy))
+            .map(|entry| entry.summary(policy))
             .collect())
     }
 
     pub async fn describe(
         &self,
         policy: &Policy,
+        roles: &RoleScope,
         name_or_id: &str,
     ) -> Result<SandboxSummary, IdentityError> {
         self.catch_up_despite_loss().await?;
-        let entry = self.find(name_or_id)?;
-        Ok(entry.record.summary(&entry.sandbox.name, policy))
+        Ok(self.find(roles, name_or_id)?.summary(policy))
     }
 
+    /// Revokes its descendants too.
     pub async fn revoke(
         &self,
         policy: &Policy,
         name_or_id: &str,
-        operator: &str,
+        operator: &Actor<'_>,
     ) -> Result<AppliedChange<SandboxSummary>, IdentityError> {
         let caught_up = timeout(unsaved::STORE_TIMEOUT, self.catch_up()).await;
-        let (name, record) = match (self.find(name_or_id), caught_up) {
-            (Ok(entry), _) => (entry.sandbox.name.clone(), entry.record.clone()),
+        let revoked = match (self.find(&operator.roles, name_or_id), caught_up) {
+            (Ok(entry), _) => self.revoke_family(policy, &entry, Some(operator.name)),
             (Err(unknown), Ok(Ok(()))) => return Err(unknown),
             // Restoring the store would bring the sandbox back.
-            (Err(_), Ok(Err(store::StoreError::Lost))) => self.find_in_copy(name_or_id).await?,
+            (Err(unknown), Ok(Err(store::StoreError::Lost))) => {
+                let (name, record) = self.find_in_copy(name_or_id).await?;
+                operator
+                    .roles
+                    .covers(&record.role)
+                    .then_some(())
+                    .ok_or(unknown)?;
+                self.queue_revocation(policy, &name, record, Some(operator.name))
+            }
             // Another replica may know it.
             (Err(_), Ok(Err(error))) => return Err(error.into()),
             (Err(_), Err(_)) => return Err(Refusal::StoreUnavailable.into()),
         };
-        let (name, record) = (&name, record.into_revoked());
+        Ok(self.apply_now(revoked).await)
+    }
+
+    /// Revokes each live sandbox that is wanted, with its descendants. If the store cannot be read,
+    /// it revokes those that this process knows, and the change does not count as stored.
+    pub async fn revoke_all(
+        &self,
+        policy: &Policy,
+        is_wanted: impl Fn(&Sandbox) -> bool,
+        operator: &Actor<'_>,
+    ) -> AppliedChange<Vec<SandboxSummary>> {
+        let caught_up = timeout(unsaved::STORE_TIMEOUT, self.catch_up()).await;
+        let is_chosen =
+            |sandbox: &Sandbox| operator.roles.covers(&sandbox.role) && is_wanted(sandbox);
+        let chosen = |entry: &&Arc<SandboxEntry>| {
+            entry.sandbox.is_live() && entry.lineage().any(|it| is_chosen(&it.sandbox))
+        };
+        let entries = Vec::from_iter(self.table.read().after("").filter(chosen).cloned());
+        let queue = |entry: &Arc<SandboxEntry>| {
+            self.queue_revocation(
+                policy,
+                &entry.sandbox.name,
+                entry.record.clone(),
+                Some(operator.name),
+            )
+        };
+        let mut change = self.apply_now(entries.iter().map(queue).collect()).await;
+        change.is_stored &= matches!(caught_up, Ok(Ok(())));
+        change
+    }
+
+    /// `apply_now` puts it in force.
+    pub(super) fn queue_revocation(
+        &self,
+        policy: &Policy,
+        name: &Arc<str>,
+        record: SandboxRecord,
+        operator: Option<&str>,
+    ) -> SandboxSummary {
+        let record = record.into_revoked();
         (self.unsaved.revoked.lock()).insert(name.clone(), record.clone());
-        let event = record.event(name, "revoke", Some(operator));
-        self.audit.record("sandbox", &event);
-        Ok(self.apply_now(record.summary(name, policy)).await)
+        (self.audit).record("sandbox", &record.event(name, "revoke", operator));
+        record.summary(name, policy)
     }
 
     /// Forgets an ended sandbox, so that its static token, address or JWT starts a new one.
@@ -194,22 +271,26 @@ impl Identities {
         &self,
         policy: &Policy,
         name_or_id: &str,
-        operator: &str,
+        operator: &Actor<'_>,
     ) -> Result<(), IdentityError> {
         self.save_unsaved().await?;
         self.catch_up().await?;
-        let entry = self.find(name_or_id)?;
+        let entry = self.find(&operator.roles, name_or_id)?;
         let (name, record) = (&entry.sandbox.name, &entry.record);
         if record.state(policy) == SandboxState::Live {
             return Err(IdentityError::Conflict(format!("`{name}` has not ended")));
         }
-        let event = record.event(name, "reinstate", Some(operator));
+        let event = record.event(name, "reinstate", Some(operator.name));
         self.audit.commit("sandbox", &event).await?;
         if let Err(error) = self.store.delete(record::KIND, name).await {
             self.audit.retract("sandbox", event);
             return Err(error.into());
         }
         Ok(self.catch_up().await?)
+    }
+
+    pub fn role_of(&self, id: &str) -> Option<Arc<str>> {
+        Some(self.table.read().get_by_id(id)?.record.role.clone())
     }
 
     async fn find_in_copy(
@@ -226,18 +307,25 @@ impl Identities {
         Ok((name.as_str().into(), record.clone()))
     }
 
-    fn find(&self, name_or_id: &str) -> Result<Arc<SandboxEntry>, IdentityError> {
+    fn find(
+        &self,
+        roles: &RoleScope,
+        name_or_id: &str,
+    ) -> Result<Arc<SandboxEntry>, IdentityError> {
         let table = self.table.read();
         let by_id = table.get_by_id(name_or_id);
         (by_id.or_else(|| table.get_by_name(name_or_id)))
             .filter(|entry| !has_passed(entry.record.forget, SystemTime::now()))
+            .filter(|entry| roles.covers(&entry.record.role))
             .ok_or_else(|| IdentityError::NotFound(format!("there is no sandbox `{name_or_id}`")))
     }
 }
 
-fn no_role(policy: &Policy, name: &str) -> IdentityError {
-    let names: Vec<_> = policy.roles().iter().map(|role| &*role.name).collect();
-    IdentityError::Invalid(match names.is_empty() {
+fn no_role(policy: &Policy, name: &str, scope: &RoleScope) -> IdentityError {
+    let names = policy.roles().iter().map(|role| &*role.name);
+    let names = Vec::from_iter(names.filter(|name| scope.covers(name)));
+    IdentityError::Invalid(match policy.is_anonymous() {
+        false if names.is_empty() => format!("there is no role `{name}`"),
         true => "the gateway's policy has no `roles`, so every client is the same sandbox".into(),
         false => format!("there is no role `{name}`; there is {}", names.join(", ")),
     })

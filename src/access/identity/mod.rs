@@ -5,13 +5,16 @@
 //! so this process learns of its own changes as it does of another's. Requests read only memory.
 
 mod blocklist;
+mod children;
 mod expiry;
 mod expiry_queue;
 mod jwks;
 mod jwt;
+mod labels;
 mod login;
 mod manage;
 mod manage_blocks;
+mod proof;
 mod record;
 mod registration;
 mod store_sync;
@@ -28,6 +31,7 @@ use parking_lot::RwLock;
 use prometheus::{IntGauge, IntGaugeVec};
 
 pub use blocklist::BlockedHost;
+pub use labels::check_labels;
 pub use manage::{CreateSandbox, IdentityError, IssuedToken};
 pub use record::SandboxSummary;
 pub use token::{TokenDigest, password, random_hex};
@@ -78,6 +82,11 @@ impl Identities {
         };
         (identities.load().await).context("cannot read the sandboxes in the store")?;
         Ok(Arc::new(identities))
+    }
+
+    /// Lets the one sandbox of `run`, which has no record, have children.
+    pub fn adopt(&self, sandbox: Arc<Sandbox>) {
+        self.table.write().adopt(sandbox);
     }
 
     /// Runs until it is dropped.

@@ -5,9 +5,10 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
+use super::proof::LoginProof;
 use super::token::{self, TokenDigest};
 use crate::common::limit::Limit;
-use crate::common::{Params, Sandbox, text};
+use crate::common::{Labels, Params, Sandbox, Secret, text};
 use crate::policy::{Policy, Role};
 use crate::store::MergeVersions;
 use crate::telemetry::audit::timestamp;
@@ -39,6 +40,20 @@ pub struct SandboxRecord {
     /// When the record is deleted.
     pub forget: Option<SystemTime>,
     pub tokens: Vec<StoredToken>,
+    #[serde(default, skip_serializing_if = "Labels::is_empty")]
+    pub labels: Labels,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub parent: Option<ParentLink>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct ParentLink {
+    pub id: Arc<str>,
+    pub name: Arc<str>,
+    /// How many ancestors the child has.
+    pub depth: usize,
+    /// How its first ancestor had logged in. That one's role must still accept this.
+    pub login: LoginProof,
 }
 
 /// How a sandbox proves who it is.
@@ -68,14 +83,16 @@ pub struct SandboxSummary {
     pub name: Arc<str>,
     pub role: Arc<str>,
     kind: SandboxKind,
-    state: SandboxState,
+    pub(super) state: SandboxState,
     params: Params,
+    labels: Labels,
+    parent: Option<Arc<str>>,
     subject: Option<String>,
     created_at: String,
     pub expires_at: Option<String>,
     /// For looking up the sandbox's limits, marks and leases.
     #[serde(skip)]
-    pub sandbox: Sandbox,
+    pub sandbox: Arc<Sandbox>,
 }
 
 impl SandboxRecord {
@@ -94,9 +111,42 @@ impl SandboxRecord {
             revoked: false,
             forget: None,
             tokens: Vec::new(),
+            labels: Labels::new(),
+            parent: None,
         };
         record.extend_retention(created);
         record
+    }
+
+    /// A record for a sandbox that the store does not have.
+    pub fn describing(sandbox: &Sandbox) -> Self {
+        Self {
+            id: sandbox.id.clone(),
+            kind: SandboxKind::Issued,
+            role: sandbox.role.clone(),
+            params: sandbox.params.clone(),
+            limits: sandbox.limits.clone(),
+            subject: None,
+            created: SystemTime::now(),
+            expires: sandbox.expires,
+            revoked: false,
+            forget: None,
+            tokens: Vec::new(),
+            labels: sandbox.labels.clone(),
+            parent: None,
+        }
+    }
+
+    /// Makes a token that lasts as long as the sandbox.
+    pub fn add_token(&mut self) -> Secret {
+        let (token, sha256) = token::generate(&self.id);
+        self.tokens.push(StoredToken {
+            sha256,
+            expires: None,
+            claims: None,
+            key_source: None,
+        });
+        token
     }
 
     /// Sets `forget` for a sandbox that has just been seen. A kind that could register again as a
@@ -150,6 +200,7 @@ impl SandboxRecord {
         let (id, role, params) = (self.id.clone(), self.role.clone(), self.params.clone());
         let mut sandbox = Sandbox::new(id, name.into(), role, params, self.expires);
         sandbox.limits = self.limits.clone();
+        sandbox.labels = self.labels.clone();
         sandbox
     }
 
@@ -161,10 +212,12 @@ impl SandboxRecord {
             kind: self.kind,
             state: self.state(policy),
             params: self.params.clone(),
+            labels: self.labels.clone(),
+            parent: self.parent.as_ref().map(|parent| parent.name.clone()),
             subject: self.subject.clone(),
             created_at: timestamp(self.created),
             expires_at: self.deadline(policy.role(&self.role)).map(timestamp),
-            sandbox: self.sandbox(name),
+            sandbox: self.sandbox(name).into(),
         }
     }
 
@@ -177,6 +230,8 @@ impl SandboxRecord {
             "role": self.role,
             "kind": self.kind,
             "params": self.params,
+            "labels": self.labels,
+            "parent_id": self.parent.as_ref().map(|parent| &parent.id),
             "subject": self.subject,
             "expires_at": self.expires.map(timestamp),
             "operator": operator,

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant, SystemTime};
 
 use super::expiry_queue::ExpiryQueue;
-use super::record::{SandboxKind, SandboxRecord, has_passed};
+use super::record::{SandboxKind, SandboxRecord, SandboxState, SandboxSummary, has_passed};
 use crate::common::Sandbox;
 use crate::policy::Policy;
 use crate::store::StoreChanges;
@@ -20,6 +20,8 @@ pub const MAX_SANDBOXES: usize = 50_000;
 pub struct SandboxTable {
     by_name: BTreeMap<Arc<str>, Arc<SandboxEntry>>,
     by_id: HashMap<Arc<str>, Arc<SandboxEntry>>,
+    /// The sandbox of `run`, for its children to find.
+    adopted: Option<Arc<SandboxEntry>>,
     expiry: ExpiryQueue,
     /// With the time of each removal, oldest first.
     removed: VecDeque<(Instant, Arc<Sandbox>)>,
@@ -29,6 +31,7 @@ pub struct SandboxTable {
 pub struct SandboxEntry {
     pub sandbox: Arc<Sandbox>,
     pub record: SandboxRecord,
+    pub parent: Option<Arc<Self>>,
     flags: Arc<SandboxFlags>,
 }
 
@@ -56,6 +59,15 @@ impl SandboxTable {
         self.by_id.get(id).cloned()
     }
 
+    pub fn adopt(&mut self, sandbox: Arc<Sandbox>) {
+        self.adopted = Some(Arc::new(SandboxEntry {
+            record: SandboxRecord::describing(&sandbox),
+            sandbox,
+            parent: None,
+            flags: Arc::default(),
+        }));
+    }
+
     pub fn after(&self, name: &str) -> impl Iterator<Item = &Arc<SandboxEntry>> {
         let range = (Bound::Excluded(name), Bound::Unbounded);
         self.by_name.range::<str, _>(range).map(|entry| entry.1)
@@ -65,7 +77,7 @@ impl SandboxTable {
         self.expiry.count_in_group(record) < MAX_SANDBOXES
     }
 
-    pub fn apply(&mut self, changes: StoreChanges<SandboxRecord>, audit: &audit::AuditLog) {
+    pub fn apply(&mut self, mut changes: StoreChanges<SandboxRecord>, audit: &audit::AuditLog) {
         let mut gone = changes.deleted;
         if changes.complete {
             let kept: HashSet<_> = changes.put.iter().map(|entry| &*entry.key).collect();
@@ -75,6 +87,8 @@ impl SandboxTable {
         for name in gone {
             self.forget(&name, audit);
         }
+        // A parent must be known before its children.
+        (changes.put).sort_by_key(|entry| entry.value.parent.as_ref().map(|it| it.depth));
         for entry in changes.put {
             self.put(&entry.key, entry.value, audit);
         }
@@ -104,12 +118,17 @@ impl SandboxTable {
                 SandboxEntry {
                     sandbox: old.sandbox.clone(),
                     flags: old.flags.clone(),
+                    parent: old.parent.clone(),
                     record,
                 }
             }
             None => {
                 self.forget(name, audit);
-                SandboxEntry::new(name, record)
+                let parent = record.parent.as_ref().and_then(|link| {
+                    let adopted = self.adopted.clone().filter(|it| it.record.id == link.id);
+                    adopted.or_else(|| self.get_by_id(&link.id))
+                });
+                SandboxEntry::new(name, record, parent)
             }
         };
         if entry.record.revoked {
@@ -165,19 +184,38 @@ impl SandboxTable {
 }
 
 impl SandboxEntry {
-    fn new(name: &str, record: SandboxRecord) -> Self {
-        let sandbox = record.sandbox(name);
+    fn new(name: &str, record: SandboxRecord, parent: Option<Arc<Self>>) -> Self {
+        let sandbox = match &parent {
+            Some(parent) => record.sandbox(name).child_of(&parent.sandbox),
+            None => record.sandbox(name),
+        };
+        let is_orphan = record.parent.is_some() && parent.is_none();
         let flags = SandboxFlags::default();
         // Do not audit an expiry that happened before this process knew the sandbox.
-        if !sandbox.is_live() {
+        if is_orphan || !sandbox.is_live() {
             flags.ended.store(true, Relaxed);
             sandbox.end();
         }
         Self {
             sandbox: Arc::new(sandbox),
             record,
+            parent,
             flags: Arc::new(flags),
         }
+    }
+
+    pub fn summary(&self, policy: &Policy) -> SandboxSummary {
+        let mut summary = self.record.summary(&self.sandbox.name, policy);
+        summary.sandbox = self.sandbox.clone();
+        if summary.state == SandboxState::Live && !self.sandbox.is_live() {
+            summary.state = SandboxState::Revoked;
+        }
+        summary
+    }
+
+    /// This entry, and then each ancestor's.
+    pub fn lineage(&self) -> impl Iterator<Item = &Self> {
+        std::iter::successors(Some(self), |entry| entry.parent.as_deref())
     }
 
     pub fn set_seen(&self, seen: bool) {

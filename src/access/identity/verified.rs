@@ -1,14 +1,14 @@
 //! Proof that a connection was authenticated, and the check that the proof is still valid.
 
-use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use super::proof::LoginProof;
 use super::record::has_passed;
 use super::table::SandboxEntry;
-use super::{Identities, jwt, unauthenticated};
-use crate::common::{Refusal, Sandbox, Secret};
-use crate::policy::{Identify, Policy, Role};
+use super::{Identities, unauthenticated};
+use crate::common::{Refusal, Sandbox};
+use crate::policy::{Policy, Role};
 use crate::secrets::SecretKeyring;
 
 #[derive(Clone)]
@@ -28,22 +28,26 @@ struct SandboxLogin {
     expires: Option<SystemTime>,
 }
 
-/// The evidence that the sandbox presented. The policy must still accept it.
-pub enum LoginProof {
-    Issued,
-    Token {
-        secret: Arc<str>,
-        value: Secret,
-    },
-    Network(IpAddr),
-    Claims {
-        claims: Arc<serde_json::Value>,
-        /// The location of the keys that verified the claims.
-        key_source: Option<Arc<str>>,
-    },
-}
-
 impl VerifiedIdentity {
+    /// When the sandbox or this login ends, if nobody revokes it first.
+    pub fn deadline(&self, policy: &Policy) -> Option<SystemTime> {
+        let IdentityKind::Login(login) = &self.0 else {
+            return self.sandbox().expires;
+        };
+        let records = login.entry.lineage().map(|entry| &entry.record);
+        records
+            .filter_map(|record| record.deadline(policy.role(&record.role)))
+            .chain(login.expires)
+            .min()
+    }
+
+    pub(super) fn storable_proof(&self) -> LoginProof {
+        match &self.0 {
+            IdentityKind::Login(login) => login.proof.storable(),
+            IdentityKind::Anonymous(_) | IdentityKind::Fixed(_) => LoginProof::Issued,
+        }
+    }
+
     /// For a gateway that serves one sandbox, which it started itself.
     pub fn fixed(sandbox: Arc<Sandbox>) -> Self {
         Self(IdentityKind::Fixed(sandbox))
@@ -82,7 +86,7 @@ impl Identities {
         keyring: &SecretKeyring,
     ) -> Result<(), Refusal> {
         match &identity.0 {
-            IdentityKind::Anonymous(_) if policy.roles().is_empty() => Ok(()),
+            IdentityKind::Anonymous(_) if policy.is_anonymous() => Ok(()),
             IdentityKind::Anonymous(_) => Err(unauthenticated("the gateway now asks for a login")),
             IdentityKind::Fixed(sandbox) if sandbox.is_live() => Ok(()),
             IdentityKind::Fixed(_) => Err(unauthenticated("this sandbox has ended")),
@@ -95,27 +99,24 @@ impl Identities {
 }
 
 impl SandboxLogin {
+    /// A child is valid for as long as each of its ancestors is.
     fn revalidate(&self, policy: &Policy, keyring: &SecretKeyring) -> Result<(), Refusal> {
-        let (record, now) = (&self.entry.record, SystemTime::now());
-        // A refused call counts too, so a sandbox that keeps retrying is never registered as new.
-        self.entry.set_seen(true);
-        let role = policy.role(&record.role);
-        if has_passed(record.deadline(role), now) {
-            return Err(unauthenticated("this sandbox has expired"));
-        }
-        if self.entry.has_ended() {
-            return Err(unauthenticated("this sandbox was revoked"));
-        }
+        let now = SystemTime::now();
+        let mut role = current_role(&self.entry, policy, now)?;
         if has_passed(self.expires, now) {
             return Err(unauthenticated(
                 "the token has expired; connect again with a new one",
             ));
         }
-        let role = role.ok_or_else(|| unauthenticated("this sandbox's role no longer exists"))?;
-        if !(role.params.iter()).all(|name| record.params.contains_key(name)) {
-            return Err(unauthenticated(
-                "its role now has a parameter that this sandbox lacks",
-            ));
+        for ancestor in self.entry.lineage().skip(1) {
+            let own = current_role(ancestor, policy, now);
+            let own = own.map_err(|_| unauthenticated("this sandbox's parent has ended"))?;
+            if !own.children.contains(&role.name) {
+                return Err(unauthenticated(
+                    "its parent's role no longer has such children",
+                ));
+            }
+            role = own;
         }
         match self.proof.is_accepted(role, keyring)? {
             true => Ok(()),
@@ -124,22 +125,25 @@ impl SandboxLogin {
     }
 }
 
-impl LoginProof {
-    fn is_accepted(&self, role: &Role, keyring: &SecretKeyring) -> Result<bool, Refusal> {
-        let mut methods = role.identify.iter();
-        Ok(match self {
-            Self::Issued => true,
-            Self::Network(address) => methods
-                .any(|method| matches!(method, Identify::Network(net) if net.contains(address))),
-            Self::Claims { claims, key_source } => methods.any(|method| {
-                matches!(method, Identify::Jwt(rule) if jwt::rule_accepts(rule, claims)
-                    && key_source.as_deref().is_none_or(|own| own == jwt::key_source(rule)))
-            }),
-            Self::Token { secret, value } => {
-                let unavailable = || Refusal::SecretUnavailable(secret.clone());
-                methods.any(|it| matches!(it, Identify::Token { secret: name } if name == secret))
-                    && keyring.current(secret).ok_or_else(unavailable)? == *value
-            }
-        })
+fn current_role<'a>(
+    entry: &SandboxEntry,
+    policy: &'a Policy,
+    now: SystemTime,
+) -> Result<&'a Role, Refusal> {
+    // A refused call counts too, so a sandbox that keeps retrying is never registered as new.
+    entry.set_seen(true);
+    let (record, role) = (&entry.record, policy.role(&entry.record.role));
+    if has_passed(record.deadline(role), now) {
+        return Err(unauthenticated("this sandbox has expired"));
     }
+    if entry.has_ended() {
+        return Err(unauthenticated("this sandbox was revoked"));
+    }
+    let role = role.ok_or_else(|| unauthenticated("this sandbox's role no longer exists"))?;
+    if !(role.params.iter()).all(|name| record.params.contains_key(name)) {
+        return Err(unauthenticated(
+            "its role now has a parameter that this sandbox lacks",
+        ));
+    }
+    Ok(role)
 }

@@ -30,7 +30,7 @@ use crate::common::headers::content_length;
 use crate::common::limit::{Limit, Measure};
 use crate::common::runtime::tasks;
 use crate::common::{Refusal, Sandbox, Target, boxed_cold};
-use crate::policy::{Permit, Policy};
+use crate::policy::{Permit, Policy, Role};
 use crate::protocols::llm;
 use crate::store::{self, MergeRule, Store};
 use crate::telemetry::audit;
@@ -105,7 +105,16 @@ impl Limits {
     }
 
     pub async fn check_suspended(&self, sandbox: &Sandbox, policy: &Policy) -> Result<(), Refusal> {
-        for limit in refusal_limits(sandbox, policy) {
+        // Any member of the family may have reached its own role's limit.
+        let root = &sandbox.root().role;
+        let has_children = policy
+            .role(root)
+            .is_some_and(|role| !role.children.is_empty());
+        let limits = match has_children {
+            true => refusal_limits(sandbox, policy.family_roles(root).into_iter()),
+            false => refusal_limits(sandbox, policy.role(root).into_iter()),
+        };
+        for limit in limits {
             self.suspensions
                 .check(&self.registry, sandbox, limit)
                 .await?;
@@ -118,7 +127,8 @@ impl Limits {
         if refusal.is_quiet() || !VIOLATION_CODES.contains(&refusal.code()) {
             return;
         }
-        for limit in refusal_limits(sandbox, policy) {
+        let roles = lineage(sandbox).filter_map(|name| policy.role(name));
+        for limit in refusal_limits(sandbox, roles) {
             let counted = boxed_cold(self.suspensions.count(&self.registry, sandbox, limit));
             if let Err(error) = counted.await {
                 tracing::debug!("a refusal was not counted: {error}");
@@ -193,13 +203,20 @@ impl Limits {
         Ok(())
     }
 
-    /// Deletes the counts and suspensions of a sandbox that can never call again.
+    /// Deletes the counts and suspensions of a family whose first sandbox can never call again.
     pub async fn forget(
         &self,
         sandbox: &Sandbox,
         policy: &Policy,
     ) -> Result<(), store::StoreError> {
-        let limits = policy.limits_of(&sandbox.role);
+        let roles = policy
+            .family_roles(&sandbox.role)
+            .into_iter()
+            .map(|role| &role.name);
+        let limits = roles
+            .chain([&sandbox.role])
+            .flat_map(|role| policy.limits_of(role));
+        let limits = Vec::from_iter(limits);
         let own = effective_limits(sandbox, limits.iter()).into_iter();
         for limit in own.filter(|limit| !limit.shared) {
             self.registry.forget(sandbox, limit).await?;
@@ -217,7 +234,7 @@ impl Limits {
         sandbox: &Sandbox,
         policy: &Policy,
     ) -> Result<Vec<LimitReport>, store::StoreError> {
-        let limits = policy.limits_of(&sandbox.role);
+        let limits = Vec::from_iter(lineage(sandbox).flat_map(|role| policy.limits_of(role)));
         let mut reports = Vec::new();
         for limit in effective_limits(sandbox, limits.iter()) {
             let (used, renews) = self.registry.counter(sandbox, limit).total().await?;
@@ -242,7 +259,7 @@ pub fn counts_requests(sandbox: &Sandbox, permit: &Permit) -> bool {
 
 /// Whether `admit` must be given the request's body.
 pub fn needs_body(sandbox: &Sandbox, policy: &Policy, permit: &Permit, target: &Target) -> bool {
-    let meter = permit.service().and_then(|service| service.meter);
+    let meter = permit.metering_service().and_then(|service| service.meter);
     let has_budget =
         || (permit.limits().iter().chain(&sandbox.limits)).any(|l| l.measure.is_metered());
     meter.is_some_and(|meter| llm::usage::needs_body(meter, target))
@@ -267,9 +284,16 @@ fn effective_limits<'a>(
     limits
 }
 
-fn refusal_limits<'a>(sandbox: &'a Sandbox, policy: &'a Policy) -> Vec<&'a Arc<Limit>> {
-    let of_role = policy.role(&sandbox.role).into_iter();
-    let of_role = of_role.flat_map(|role| &role.limits);
+/// The sandbox's role, and its ancestors'.
+fn lineage(sandbox: &Sandbox) -> impl Iterator<Item = &Arc<str>> {
+    std::iter::once(&sandbox.role).chain(sandbox.ancestor_roles())
+}
+
+fn refusal_limits<'a>(
+    sandbox: &'a Sandbox,
+    roles: impl Iterator<Item = &'a Arc<Role>>,
+) -> Vec<&'a Arc<Limit>> {
+    let of_role = roles.flat_map(|role| &role.limits);
     let mut limits = effective_limits(sandbox, of_role.filter(|l| l.measure == Measure::Refusals));
     limits.retain(|limit| limit.measure == Measure::Refusals);
     limits

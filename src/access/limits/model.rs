@@ -78,7 +78,9 @@ impl ModelCall {
         else {
             return Ok(None);
         };
-        let Some((service, meter)) = permit.service().and_then(|it| Some((it, it.meter?))) else {
+        let Some((service, meter)) =
+            (permit.metering_service()).and_then(|it| Some((it, it.meter?)))
+        else {
             return Ok(None);
         };
         let call = |metered, reserved| {

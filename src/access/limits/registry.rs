@@ -24,7 +24,7 @@ pub struct CounterRegistry {
 
 type CounterEntry = (Arc<Counter>, Arc<Limit>);
 
-/// The limit's counter, and the sandbox's id unless the limit is shared.
+/// The limit's counter, and the family's id unless the limit is shared.
 type CounterKey = (Arc<str>, Option<Arc<str>>);
 
 impl CounterRegistry {
@@ -50,6 +50,7 @@ impl CounterRegistry {
     }
 
     pub fn counter(&self, sandbox: &Sandbox, limit: &Arc<Limit>) -> Arc<Counter> {
+        let sandbox = sandbox.root();
         let owner = (!limit.shared).then(|| sandbox.id.clone());
         let key = (limit.counter.clone(), owner);
         if let Some((counter, _)) = self.counters.read().get(&key) {
@@ -94,6 +95,10 @@ impl CounterRegistry {
 
 /// The key of a count in the store.
 pub fn store_key(sandbox: &Sandbox, limit: &Limit) -> String {
-    let owner = if limit.shared { "all" } else { &sandbox.id };
+    let owner = if limit.shared {
+        "all"
+    } else {
+        sandbox.family_id()
+    };
     format!("{owner}/{}", limit.counter)
 }

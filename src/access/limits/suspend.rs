@@ -19,7 +19,7 @@ const CACHE_TTL: Duration = Duration::from_millis(500);
 
 pub struct Suspensions {
     audit: audit::AuditLog,
-    /// By sandbox id and counter.
+    /// By family id and counter.
     known: Cache<(Arc<str>, Arc<str>), Option<Suspension>>,
 }
 
@@ -42,7 +42,7 @@ impl Suspensions {
         sandbox: &Sandbox,
         limit: &Limit,
     ) -> Result<(), Refusal> {
-        let key = (sandbox.id.clone(), limit.counter.clone());
+        let key = (sandbox.family_id().clone(), limit.counter.clone());
         let known = match self.known.get(&key) {
             Some(known) => known,
             None => {
@@ -85,10 +85,10 @@ impl Suspensions {
             until: limit.per.map(|per| SystemTime::now() + per),
         };
         let revision = stored.map(|entry| entry.revision);
-        let expires = suspension.until.or(sandbox.expires);
+        let expires = suspension.until.or(sandbox.root().expires);
         let write = store.swap(KIND, &store_key, revision, &suspension, expires);
         let is_new = write.await?;
-        let key = (sandbox.id.clone(), limit.counter.clone());
+        let key = (sandbox.family_id().clone(), limit.counter.clone());
         self.known.insert(key, Some(suspension));
         if is_new {
             registry.metrics.limit_reached(limit);

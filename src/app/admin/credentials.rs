@@ -1,4 +1,4 @@
-//! Operators' tokens: `admin-token` in the state folder, and the named ones of `--operators`.
+//! Who has which rights: `admin-token` in the state folder, and the tokens and groups of `--operators`.
 
 use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
@@ -9,9 +9,12 @@ use serde::Deserialize;
 use tempfile::NamedTempFile;
 use tokio::sync::Mutex;
 
+use super::oidc;
 use super::operator_names::OperatorNames;
-use super::operators::{Operator, Right};
+use super::operators::{Operator, Right, RightsGrant};
+use crate::access::actor::RoleScope;
 use crate::access::identity::{TokenDigest, random_hex};
+use crate::common::spanned::List;
 use crate::common::text;
 use crate::config;
 
@@ -23,9 +26,13 @@ const MAX_FILE: u64 = 1024 * 1024;
 /// How long the operators' file is cached.
 const CACHE_TTL: Duration = Duration::from_millis(500);
 const FORMAT_HINT: &str = "the file is a list of entries, each with `name`, `rights` (a list of view, \
-                     approve and manage) and either `token` or `token_sha256` (64 hex digits)";
+                     approve and manage) and either `token` or `token_sha256` (64 hex digits); or with `group` and `rights`";
 
-type TokenTable = Vec<(TokenDigest, Operator)>;
+#[derive(Default)]
+struct TokenTable {
+    tokens: Vec<(TokenDigest, Operator)>,
+    groups: Vec<(String, RightsGrant)>,
+}
 
 pub struct OperatorTokens {
     admin: TokenDigest,
@@ -41,8 +48,11 @@ struct OperatorsFile {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, expecting = "an operator")]
 struct OperatorEntry {
-    name: String,
+    name: Option<String>,
+    group: Option<String>,
     rights: Vec<Right>,
+    #[serde(default)]
+    roles: List<String>,
     token: Option<String>,
     token_sha256: Option<String>,
 }
@@ -65,18 +75,38 @@ impl OperatorTokens {
     pub async fn find(&self, token: &str) -> Option<Operator> {
         let digest = TokenDigest::of(token);
         if digest == self.admin {
+            let rights = vec![Right::View, Right::Approve, Right::Manage];
+            let grants = vec![RightsGrant {
+                rights,
+                roles: RoleScope::All,
+            }];
             return Some(Operator {
                 name: ADMIN.into(),
-                rights: vec![Right::View, Right::Approve, Right::Manage],
+                grants,
             });
         }
+        let find =
+            |table: &TokenTable| Some(table.tokens.iter().find(|it| it.0 == digest)?.1.clone());
+        self.with_table(find).await?
+    }
+
+    pub async fn of_groups(&self, groups: &[String]) -> Vec<RightsGrant> {
+        let find = |table: &TokenTable| {
+            let own = table
+                .groups
+                .iter()
+                .filter(|(name, _)| groups.contains(name));
+            own.map(|(_, grant)| grant.clone()).collect()
+        };
+        self.with_table(find).await.unwrap_or_default()
+    }
+
+    async fn with_table<T>(&self, read: impl FnOnce(&TokenTable) -> T) -> Option<T> {
         let mut named = self.named.as_ref()?.lock().await;
         if named.read_at.elapsed() > CACHE_TTL {
             named.reload().await;
         }
-        let mut tokens = named.tokens.iter().flatten();
-        let (_, operator) = tokens.find(|(known, _)| *known == digest)?;
-        Some(operator.clone())
+        named.tokens.as_ref().ok().map(read)
     }
 }
 
@@ -127,25 +157,41 @@ fn parse_operators(text: &str) -> anyhow::Result<TokenTable> {
             fault.message.trim_end_matches('.')
         )
     })?;
-    let (mut tokens, mut names) = (TokenTable::new(), OperatorNames::beside(ADMIN));
+    let (mut tokens, mut names) = (TokenTable::default(), OperatorNames::beside(ADMIN));
     // By number, since a slip of indentation can put a token into the name.
     for (number, entry) in (1..).zip(entries) {
-        let holder = entry.check(&tokens, &mut names);
-        tokens.push(holder.with_context(|| format!("operator number {number}"))?);
+        (entry.add_to(&mut tokens, &mut names))
+            .with_context(|| format!("operator number {number}"))?;
     }
     Ok(tokens)
 }
 
 impl OperatorEntry {
-    fn check(
-        self,
-        earlier: &TokenTable,
-        names: &mut OperatorNames,
-    ) -> anyhow::Result<(TokenDigest, Operator)> {
-        let Self { name, rights, .. } = self;
-        let name = names.add(&name)?;
-        ensure!(name != ADMIN, "that name is kept for `{TOKEN_FILE}`");
+    fn add_to(self, table: &mut TokenTable, names: &mut OperatorNames) -> anyhow::Result<()> {
+        let Self { rights, roles, .. } = self;
         ensure!(!rights.is_empty(), "`rights` is empty");
+        ensure!(
+            roles.at.is_none() || !roles.items.is_empty(),
+            "`roles` is empty; name some, or remove the key to give every role"
+        );
+        let roles = match roles.at {
+            Some(_) => RoleScope::Only(roles.items.into_iter().map(|it| it.value).collect()),
+            None => RoleScope::All,
+        };
+        let grant = RightsGrant { rights, roles };
+        let name = match (self.name, self.group) {
+            (Some(name), None) => names.add(&name)?,
+            (None, Some(group)) if self.token.is_none() && self.token_sha256.is_none() => {
+                table.groups.push((group, grant));
+                return Ok(());
+            }
+            _ => bail!("give either `name` and a token, or `group` alone"),
+        };
+        ensure!(name != ADMIN, "that name is kept for `{TOKEN_FILE}`");
+        ensure!(
+            !name.starts_with(oidc::NAME_PREFIX),
+            "that name is kept for those who sign in by OIDC"
+        );
         let digest = match (self.token, self.token_sha256) {
             (Some(token), None) => checked_digest(&token)?,
             // `sha256sum` prints `-` after the digest of its input.
@@ -160,11 +206,12 @@ impl OperatorEntry {
             "`token_sha256` is that of an empty token"
         );
         ensure!(
-            earlier.iter().all(|(known, _)| *known != digest),
+            table.tokens.iter().all(|(known, _)| *known != digest),
             "an earlier entry has the same token"
         );
-        let name = name.into();
-        Ok((digest, Operator { name, rights }))
+        let (name, grants) = (name.into(), vec![grant]);
+        table.tokens.push((digest, Operator { name, grants }));
+        Ok(())
     }
 }
 

@@ -33,6 +33,10 @@ impl AdminError {
         Self::new(StatusCode::UNAUTHORIZED, "unauthenticated", message)
     }
 
+    pub fn forbidden(message: impl ToString) -> Self {
+        Self::new(StatusCode::FORBIDDEN, "forbidden", message)
+    }
+
     pub fn not_found(message: impl ToString) -> Self {
         Self::new(StatusCode::NOT_FOUND, "not_found", message)
     }
@@ -49,6 +53,7 @@ impl From<identity::IdentityError> for AdminError {
         use identity::IdentityError as E;
         match error {
             E::Invalid(why) => Self::bad_request(why),
+            E::Forbidden(why) => Self::forbidden(why),
             E::NotFound(why) => Self::not_found(why),
             E::Conflict(why) => Self::new(StatusCode::CONFLICT, "conflict", why),
             E::Refused(Refusal::Unauthenticated(why)) => Self::unauthenticated(why),

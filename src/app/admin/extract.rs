@@ -59,7 +59,13 @@ impl<S: Send + Sync> FromRequestParts<S> for PageQuery {
     type Rejection = AdminError;
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, AdminError> {
-        let Query(page) = Query::<Self>::try_from_uri(&parts.uri)?;
+        Self::of(&parts.uri)
+    }
+}
+
+impl PageQuery {
+    pub fn of(uri: &http::Uri) -> Result<Self, AdminError> {
+        let Query(page) = Query::<Self>::try_from_uri(uri)?;
         match page.limit {
             1..=MAX_PAGE => Ok(page),
             _ => Err(AdminError::bad_request(format!(
@@ -67,9 +73,6 @@ impl<S: Send + Sync> FromRequestParts<S> for PageQuery {
             ))),
         }
     }
-}
-
-impl PageQuery {
     pub fn response<T: Serialize>(&self, items: &[T], key: impl Fn(&T) -> &str) -> Response {
         let next = items.last().filter(|_| items.len() == self.limit).map(key);
         Json(serde_json::json!({ "items": items, "next": next })).into_response()

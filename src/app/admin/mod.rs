@@ -9,6 +9,7 @@ mod endpoint_file;
 mod error;
 mod extract;
 mod log_ring;
+mod oidc;
 mod operator_names;
 mod operators;
 
@@ -26,6 +27,7 @@ use tokio::net::TcpListener;
 
 pub use credentials::TOKEN_FILE;
 pub use endpoint_file::AdminEndpointFile;
+pub use oidc::OidcSettings;
 
 use crate::common::runtime::tasks;
 use crate::proxy::Gateway;
@@ -35,27 +37,26 @@ pub struct Admin {
     pub draining: AtomicBool,
     tls: Option<Arc<rustls::ServerConfig>>,
     credentials: credentials::OperatorTokens,
-    advertise: String,
+    oidc: Option<oidc::Oidc>,
     traffic: Arc<api::Traffic>,
 }
 
 impl Admin {
-    /// Makes the admin token if `state_dir` has none. `advertise` is the proxy's URL as sandboxes
-    /// see it, without a login.
+    /// Makes the admin token if `state_dir` has none.
     pub fn new(
         gateway: Arc<Gateway>,
         state_dir: &Path,
         tls: Option<Arc<rustls::ServerConfig>>,
         operators: Option<PathBuf>,
-        advertise: String,
+        oidc: Option<OidcSettings>,
     ) -> anyhow::Result<Self> {
         Ok(Self {
+            oidc: oidc.map(|settings| oidc::Oidc::new(settings, gateway.dialer.clone())),
             traffic: api::Traffic::subscribe(&gateway.audit),
             gateway,
             draining: AtomicBool::new(false),
             tls,
             credentials: credentials::OperatorTokens::open(state_dir, operators)?,
-            advertise,
         })
     }
 }
@@ -86,7 +87,7 @@ async fn healthy() -> (StatusCode, String) {
 async fn ready(State(admin): State<Arc<Admin>>) -> (StatusCode, &'static str) {
     let gateway = &admin.gateway;
     let identifies =
-        gateway.settings.sandbox.is_none() && !gateway.snapshot.load().policy.roles().is_empty();
+        gateway.settings.sandbox.is_none() && !gateway.snapshot.load().policy.is_anonymous();
     let why = if tasks::failure().is_some() {
         "a background task has failed\n"
     } else if admin.draining.load(Ordering::Relaxed) {

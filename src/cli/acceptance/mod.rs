@@ -28,6 +28,7 @@ const SYSTEM_FOLDERS: &[&str] = &["/bin", "/gnu/store", "/nix/store", "/sbin", "
 pub struct Acceptance {
     state_dir: PathBuf,
     files: Vec<(PathBuf, [u8; 32])>,
+    outer_boundaries: Vec<(PathBuf, [u8; 32])>,
     /// The policy's files, kept open so that their inode numbers are not reused.
     originals: Vec<File>,
     /// What the policy reads, runs and sends. `None` if the user named the policy with a flag.
@@ -51,10 +52,15 @@ impl Acceptance {
             prompt(config)?;
             accept(config, state_dir)?;
         }
-        let regular = config.files.iter().filter(|(path, _)| path.is_file());
+        let regular = config
+            .files
+            .iter()
+            .chain(&config.outer_boundaries)
+            .filter(|(path, _)| path.is_file());
         Ok(Self {
             state_dir: state_dir.into(),
             files: config.files.clone(),
+            outer_boundaries: config.outer_boundaries.clone(),
             originals: regular.flat_map(|(path, _)| File::open(path)).collect(),
             capabilities: is_implicit.then(|| review::lines(config)),
         })
@@ -79,6 +85,15 @@ impl Acceptance {
         let gains_capability = || {
             (self.capabilities.as_ref()).is_some_and(|old| !review::lines(config).is_subset(old))
         };
+        let is_exposed = |file: &(PathBuf, _)| match exposure(&file.0) {
+            _ if self.outer_boundaries.contains(file) => false,
+            PolicyExposure::Covered => !is_original(&file.0),
+            other => other == PolicyExposure::Writable,
+        };
+        ensure!(
+            !config.outer_boundaries.iter().any(is_exposed),
+            "the sandbox could have written its boundary, so only a new run can loosen that"
+        );
         let is_changed = |file: &&_| !self.files.contains(file);
         let mut changed = config.files.iter().filter(is_changed);
         let reason = changed.find_map(|(path, _)| match (exposure(path), is_original(path)) {

@@ -18,6 +18,17 @@ pub fn text(config: &Config) -> String {
     if config.policy.unmatched() == Unmatched::Observe {
         lines.push("lets the sandbox reach every other public host".into());
     }
+    for role in config
+        .policy
+        .roles()
+        .iter()
+        .filter(|role| !role.is_enforced)
+    {
+        lines.push(format!(
+            "lets the role `{}` reach every other public host",
+            role.name
+        ));
+    }
     match lines.is_empty() {
         true => "This policy reads no secret and allows no host.\n".into(),
         false => format!("This policy\n  {}\n", lines.join("\n  ")),
@@ -49,6 +60,12 @@ pub fn lines(config: &Config) -> BTreeSet<String> {
         lines.push(format!("sends held requests to the URL in `{}`", hook.url));
     }
 
+    for decider in config.policy.deciders() {
+        lines.push(format!(
+            "sends requests to be decided to the URL in `{}`",
+            decider.url
+        ));
+    }
     let run = &config.run;
     for path in &run.read {
         lines.push(format!("lets the sandbox read {}", path.display()));

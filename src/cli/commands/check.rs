@@ -1,8 +1,10 @@
 //! `keystile check`: validates the policy and runs its tests.
 
+use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::io::{self, Write};
 use std::num::NonZeroUsize;
+use std::path::PathBuf;
 
 use serde::Serialize;
 
@@ -12,8 +14,9 @@ use crate::cli::output::print_report;
 use crate::cli::runtime::block_on;
 use crate::cli::stored_secrets::StoreFlags;
 use crate::common::text::printable;
-use crate::config::{Config, TestCase, Verdict, Warning};
-use crate::policy::analysis::unused_rules;
+use crate::config::{Config, TestCase, Verdict, Warning, team_path};
+use crate::policy::Team;
+use crate::policy::analysis::{past_boundaries, unused_rules};
 use crate::secrets::{SecretUnset, probe};
 
 /// Validate the policy, warn of risky rules and run its tests
@@ -52,10 +55,13 @@ struct CheckReport<'a, P> {
     live: Vec<P>,
     /// The secrets that wait for `secret set` or `login`. With --live, they fail in `live` instead.
     unset: Vec<SecretUnset>,
+    /// Certificates and keys that are taken to exist where the gateway runs.
+    missing_files: &'a BTreeSet<PathBuf>,
 }
 
 #[derive(Serialize)]
 struct TestResult<'a> {
+    file: Option<String>,
     line: u32,
     request: &'a str,
     passed: bool,
@@ -69,14 +75,21 @@ struct TestResult<'a> {
 
 pub fn run(args: CheckArgs) -> anyhow::Result<Outcome> {
     let source = args.policy.source();
-    let mut config = source.load()?;
+    let mut config = source.load_for_review()?;
+    let path = |team: &Team| match team {
+        Some(team) => Some(team_path(source.file.as_deref(), team)),
+        None => source.file.clone(),
+    };
     if args.live {
         args.policy.require_acceptance(&config, &args.store.state)?;
     }
-    let unused = unused_rules(&config.policy).into_iter();
-    let unused = unused.map(|(line, why)| Warning::on_line(source.file.as_deref(), line, why));
-    config.warnings.extend(unused);
-    let tests: Vec<_> = config.tests.iter().map(|t| run_test(t, &config)).collect();
+    let found = unused_rules(&config.policy)
+        .into_iter()
+        .chain(past_boundaries(&config.policy));
+    let found = found.map(|it| Warning::on_line(path(&it.team).as_deref(), it.line, it.message));
+    config.warnings.extend(Vec::from_iter(found));
+    let tests = config.tests.iter();
+    let tests = Vec::from_iter(tests.map(|it| run_test(it, path(&it.team), &config)));
     let live = match args.live {
         true => {
             let (specs, policy) = (&config.secrets, &config.policy);
@@ -90,9 +103,11 @@ pub fn run(args: CheckArgs) -> anyhow::Result<Outcome> {
     };
     let report = CheckReport {
         ok: !live.iter().any(|secret| secret.failed())
+            && (!args.live || config.missing_files.is_empty())
             && tests.iter().all(|test| test.passed)
             && (!args.strict || config.warnings.is_empty()),
-        file: source.file.map(|file| file.display().to_string()),
+        missing_files: &config.missing_files,
+        file: source.file.as_ref().map(|file| file.display().to_string()),
         sha256: &config.sha256,
         services: config.policy.services().len(),
         rules: (config.policy.rules().chunk_by(|a, b| a.name == b.name)).count(),
@@ -109,9 +124,10 @@ pub fn run(args: CheckArgs) -> anyhow::Result<Outcome> {
     Ok(report.ok.into())
 }
 
-fn run_test<'a>(test: &'a TestCase, config: &Config) -> TestResult<'a> {
+fn run_test<'a>(test: &'a TestCase, file: Option<PathBuf>, config: &Config) -> TestResult<'a> {
     let outcome = test.dry_run.judge(&config.policy, &test.sandbox);
     TestResult {
+        file: file.map(|file| file.display().to_string()),
         line: test.line,
         request: &test.request,
         passed: test.accepts(&outcome),
@@ -128,6 +144,13 @@ fn print(report: &CheckReport<impl Display>, out: &mut impl Write) -> io::Result
     for warning in report.warnings {
         writeln!(out, "warning: {warning}")?;
     }
+    for path in report.missing_files {
+        let path = printable(&path.to_string_lossy());
+        writeln!(
+            out,
+            "note: {path} is not on this machine, and must be where the gateway runs"
+        )?;
+    }
     for unset in &report.unset {
         writeln!(out, "note: {unset}")?;
     }
@@ -138,6 +161,7 @@ fn print(report: &CheckReport<impl Display>, out: &mut impl Write) -> io::Result
     for test in &failed {
         let by = |rule: Option<&str>| rule.map(|rule| format!(" by {}", printable(rule)));
         let request = printable(test.request);
+        let file = printable(test.file.as_deref().unwrap_or_default());
         writeln!(out, "failed: {file}:{}: {request}", test.line)?;
         writeln!(
             out,

@@ -7,9 +7,10 @@ use anyhow::ensure;
 use serde::Serialize;
 
 use crate::cli::Outcome;
-use crate::cli::flags::load_policy;
+
 use crate::cli::output::print_report;
 use crate::common::text::printable;
+use crate::config::PolicySource;
 use crate::policy::HostPattern;
 use crate::policy::analysis::{self, ExampleVerdict, PolicyChange};
 use crate::secrets::{SecretSpec, SecretSpecs, SourceSpec};
@@ -38,7 +39,8 @@ struct DiffReport {
 
 pub fn run(args: DiffArgs) -> anyhow::Result<Outcome> {
     let folder = std::path::absolute(&args.new)?.with_file_name("");
-    let (old, new) = (load_policy(&args.old)?, load_policy(&args.new)?);
+    let load = |file| PolicySource::of_file(file).load_for_review();
+    let (old, new) = (load(&args.old)?, load(&args.new)?);
     let same = |before: &str, after: &str| same_source(&old.secrets, before, &new.secrets, after);
     let mut diff = analysis::diff(&old.policy, &new.policy, &same);
     let change = |(certain, reason)| PolicyChange {
@@ -47,6 +49,21 @@ pub fn run(args: DiffArgs) -> anyhow::Result<Outcome> {
         role: None,
         example: None,
     };
+    match [&old, &new].map(|config| config.policy.and_boundaries().nth(1)) {
+        [Some(old), Some(new)] => {
+            let outer = analysis::diff(old, new, &|_, _| true);
+            diff.is_complete &= outer.is_complete;
+            diff.changes
+                .extend(outer.changes.into_iter().map(|it| PolicyChange {
+                    reason: format!("in the boundary: {}", it.reason),
+                    ..it
+                }));
+        }
+        [Some(_), None] => diff
+            .changes
+            .push(change((true, "`boundary` is gone".into()))),
+        [None, _] => {}
+    }
     // Fetching a secret sends the ones that it needs to its source, even if no rule uses it.
     for (name, spec) in &new.secrets.secrets {
         let is_local = matches!(spec.source, SourceSpec::Env(_) | SourceSpec::File(_));

@@ -64,7 +64,12 @@ pub fn run(args: EnvArgs) -> anyhow::Result<Outcome> {
                 (placeholders.collect(), config.agents.iter().collect())
             }
         };
-    let mut all = variables(&proxy, &policy.unlisted_loopback(), &bundle, &placeholders)?;
+    let mut all = variables(
+        &proxy,
+        &policy.unlisted_loopback(args.role.as_deref()),
+        &bundle,
+        &placeholders,
+    )?;
     for (name, value) in agents.iter().flat_map(|used| &used.agent.variables) {
         if all.iter().all(|(taken, _)| taken != name) {
             all.push((name.clone(), value.clone()));
@@ -76,7 +81,7 @@ pub fn run(args: EnvArgs) -> anyhow::Result<Outcome> {
     let roles = policy.roles().iter().filter(|role| chosen(&role.name));
     let mut methods = roles.flat_map(|role| &role.identify);
     let by_address = methods.any(|method| matches!(method, Identify::Network(_)));
-    if !policy.roles().is_empty() && !by_address && proxy.login().is_none() {
+    if !policy.is_anonymous() && !by_address && proxy.login().is_none() {
         announce(
             "the policy has roles, so a sandbox must log in: put its token into --advertise, or \
              use `keystile sandbox create --format`",

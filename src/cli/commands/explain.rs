@@ -10,7 +10,7 @@ use crate::cli::Outcome;
 use crate::cli::flags::PolicyFlags;
 use crate::cli::output::print_report;
 use crate::common::text::printable;
-use crate::config::{DryRun, DryRunSandbox, Explanation, Verdict};
+use crate::config::{DryRun, DryRunSandbox, Explanation, Verdict, team_path};
 
 /// Say what the gateway would do with a request, and which rule decides
 ///
@@ -74,13 +74,18 @@ pub fn run(args: ExplainArgs) -> anyhow::Result<Outcome> {
     let dry_run = DryRun::parse(&args.method, &args.url, headers(&args.headers)?, data)
         .context("cannot read the request")?;
     let source = args.policy.source();
-    let policy = source.load()?.policy;
+    let policy = source.load_for_review()?.policy;
     let params = args.params.into_iter().collect();
     let sandbox = DryRunSandbox::new(&policy, args.role.as_deref(), params, &args.after)
         .map_err(anyhow::Error::msg)?;
     let outcome = dry_run.judge(&policy, &sandbox);
     let explanation = outcome.explain(&policy, dry_run.note(&policy, &sandbox));
-    let file = (explanation.line.and(source.file)).map(|file| file.display().to_string());
+    let file = match explanation.team {
+        Some(team) => Some(team_path(source.file.as_deref(), team)),
+        None => source.file,
+    };
+    let file = (explanation.boundary.clone()).or(file.map(|file| file.display().to_string()));
+    let file = explanation.line.and(file);
     let report = ExplainReport { explanation, file };
     print_report(&report, args.json, print)?;
     Ok(match outcome.verdict() {
@@ -115,6 +120,7 @@ fn print(report: &ExplainReport, out: &mut impl Write) -> io::Result<()> {
     let rule = (report.rule.zip(location)).map(|(rule, location)| format!("{rule} ({location})"));
     let refusal = (report.status.zip(report.code)).map(|(status, code)| format!("{status} {code}"));
     let verdict = report.verdict.to_string();
+    let deciders = Some(report.deciders.join(", ")).filter(|names| !names.is_empty());
     let rows = [
         ("verdict", Some(verdict.as_str())),
         ("service", report.service),
@@ -122,6 +128,7 @@ fn print(report: &ExplainReport, out: &mut impl Write) -> io::Result<()> {
         ("pattern", report.pattern),
         ("auth", report.auth),
         ("secret", report.secret),
+        ("decider", deciders.as_deref()),
         ("refusal", refusal.as_deref()),
         ("message", report.message.as_deref()),
         ("note", report.note.as_deref()),

@@ -4,8 +4,9 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 
 use crate::cli::Outcome;
-use crate::cli::flags::{AuditSelection, load_policy};
+use crate::cli::flags::AuditSelection;
 use crate::cli::output::ignore_broken_pipe;
+use crate::config::PolicySource;
 use crate::config::learn::Learner;
 
 /// Draft a narrow policy from the allowed and observed requests in audit logs
@@ -22,7 +23,11 @@ pub struct LearnArgs {
 }
 
 pub fn run(args: LearnArgs) -> anyhow::Result<Outcome> {
-    let config = args.policy.as_deref().map(load_policy).transpose()?;
+    let config = args
+        .policy
+        .as_deref()
+        .map(|file| PolicySource::of_file(file).load())
+        .transpose()?;
     let mut learner = Learner::new(config.as_ref().map(|config| &config.policy));
     args.selection.read(args.selection.open()?, |record| {
         learner.add(&record);

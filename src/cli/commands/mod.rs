@@ -14,14 +14,17 @@ mod explain;
 mod firewall;
 mod home;
 mod init;
+mod kube;
 mod learn;
 mod login;
 mod marks;
+mod replay;
 mod run;
 mod sandbox;
 mod schema;
 mod secret;
 mod serve;
+mod sign_in;
 mod store;
 mod trust;
 
@@ -37,6 +40,7 @@ pub enum CliCommand {
     Check(check::CheckArgs),
     Explain(explain::ExplainArgs),
     Diff(diff::DiffArgs),
+    Replay(Box<replay::ReplayArgs>),
     Run(Box<run::RunArgs>),
     Trust(trust::TrustArgs),
     Login(login::LoginArgs),
@@ -45,6 +49,8 @@ pub enum CliCommand {
     Home(home::HomeArgs),
     Doctor(doctor::DoctorArgs),
     Firewall(firewall::FirewallArgs),
+    Kube(kube::KubeArgs),
+    SignIn(sign_in::SignInArgs),
     Sandbox(sandbox::SandboxArgs),
     Block(block::BlockArgs),
     Approvals(approvals::ApprovalsArgs),
@@ -68,6 +74,9 @@ impl CliCommand {
             Self::Check(args) => check::run(args),
             Self::Explain(args) => explain::run(args),
             Self::Diff(args) => diff::run(args),
+            Self::Replay(args) => replay::run(*args),
+            Self::Kube(args) => kube::run(args),
+            Self::SignIn(args) => sign_in::run(args),
             Self::Run(args) => run::run(*args),
             Self::Trust(args) => trust::run(args),
             Self::Login(args) => login::run(args),

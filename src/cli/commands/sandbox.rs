@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use crate::cli::Outcome;
 use crate::cli::admin_client::{percent_encode, run_and_print};
-use crate::cli::flags::AdminFlags;
+use crate::cli::flags::{AdminFlags, parse_label};
 use crate::cli::output::listing::{field, render_json, render_list};
 use crate::cli::sandbox_env::{EnvFormat, ProxyUrl, variables};
 use crate::common::text::{self, printable};
@@ -28,6 +28,7 @@ const COLUMNS: &[&str] = &[
     "state",
     "expires_at",
     "params",
+    "labels",
     "subject",
     "limits",
 ];
@@ -46,14 +47,27 @@ enum SandboxCommand {
     Create(Box<CreateArgs>),
     /// List the sandboxes that the gateway knows
     List {
+        /// Only those of this role
+        #[arg(long, env = "KEYSTILE_LIST_ROLE")]
+        role: Option<String>,
+        /// Only those with this label (repeatable; all must match)
+        #[arg(long, env = "KEYSTILE_LIST_LABEL", value_name = "K=V", value_parser = parse_label)]
+        label: Vec<(String, String)>,
         /// Print JSON
         #[arg(long, env = "KEYSTILE_JSON", value_parser = BoolishValueParser::new())]
         json: bool,
     },
-    /// Cut a sandbox off, open streams too
+    /// Cut a sandbox off, with its children and its open streams
     Revoke {
         /// Its name or id
-        name: String,
+        #[arg(required_unless_present_any = ["role", "label"], conflicts_with_all = ["role", "label"])]
+        name: Option<String>,
+        /// Every live sandbox of this role
+        #[arg(long)]
+        role: Option<String>,
+        /// Every live sandbox with this label (repeatable; all must match)
+        #[arg(long, value_name = "K=V", value_parser = parse_label)]
+        label: Vec<(String, String)>,
     },
     /// Let a revoked or expired static token, address or JWT start a new sandbox
     Reinstate {
@@ -81,6 +95,9 @@ struct CreateArgs {
     /// Lower one of the role's limits or add one, such as spend=0.50 or requests=20/1h; repeatable
     #[arg(long, env = "KEYSTILE_LIMIT", value_name = "K=V")]
     limit: Vec<String>,
+    /// A label to list, revoke and search by, which the audit log gets too; repeatable
+    #[arg(long, env = "KEYSTILE_LABEL", value_name = "K=V")]
+    label: Vec<String>,
     /// The value of a `supplied` secret, from a file or, with `-`, standard input; repeatable
     #[arg(long, env = "KEYSTILE_SECRET", value_name = "NAME=FILE")]
     #[arg(hide_env_values = true)]
@@ -123,14 +140,34 @@ pub fn run(args: SandboxArgs) -> anyhow::Result<Outcome> {
     run_and_print(async {
         Ok(match &args.command {
             SandboxCommand::Create(create) => create.run(admin).await?,
-            SandboxCommand::List { json } => {
-                let mut sandboxes = admin.client()?.list("/v1/sandboxes").await?;
+            SandboxCommand::List { role, label, json } => {
+                let mut sandboxes = admin.client()?.list(&selection(role, label)).await?;
                 if !json {
                     sandboxes.iter_mut().for_each(shorten_limits);
                 }
                 render_list(sandboxes, COLUMNS, *json)
             }
-            SandboxCommand::Revoke { name } => {
+            SandboxCommand::Revoke {
+                name: None,
+                role,
+                label,
+            } => {
+                let revoked = admin
+                    .client()?
+                    .call(Method::DELETE, &selection(role, label), None)
+                    .await?;
+                let items = revoked
+                    .get("items")
+                    .and_then(Value::as_array)
+                    .into_iter()
+                    .flatten();
+                items
+                    .map(|it| format!("revoked {}\n", field(it, "name")))
+                    .collect()
+            }
+            SandboxCommand::Revoke {
+                name: Some(name), ..
+            } => {
                 let path = format!("/v1/sandboxes/{}", percent_encode(name));
                 let sandbox = admin.client()?.call(Method::DELETE, &path, None).await?;
                 format!("revoked {}\n", field(&sandbox, "name"))
@@ -144,17 +181,24 @@ pub fn run(args: SandboxArgs) -> anyhow::Result<Outcome> {
     })
 }
 
+fn selection(role: &Option<String>, labels: &[(String, String)]) -> String {
+    let mut query = form_urlencoded::Serializer::new(String::new());
+    query.extend_pairs(role.iter().map(|role| ("role", role)));
+    query.extend_pairs((labels.iter()).map(|(key, value)| ("label", format!("{key}={value}"))));
+    format!("/v1/sandboxes?{}", query.finish())
+}
+
 impl CreateArgs {
     async fn run(&self, admin: &AdminFlags) -> anyhow::Result<String> {
         // Validate the flags first: failing after the sandbox is created would lose its token.
         let describes_sandbox = self.role.is_some() || self.name.is_some();
         let describes_sandbox = describes_sandbox
-            || [&self.param, &self.limit, &self.secret]
+            || [&self.param, &self.limit, &self.label, &self.secret]
                 .iter()
                 .any(|it| !it.is_empty());
         ensure!(
             self.jwt_file.is_none() || !describes_sandbox,
-            "a JWT has its own sandbox, so --jwt-file takes no --role, --name, --param, --limit \
+            "a JWT has its own sandbox, so --jwt-file takes no --role, --name, --param, --limit, --label \
              or --secret, nor their KEYSTILE_ variables"
         );
         ensure!(
@@ -200,6 +244,9 @@ impl CreateArgs {
         // Left out when empty, which an older gateway accepts too.
         if let Some(body) = body.as_object_mut().filter(|_| !self.secret.is_empty()) {
             body.insert("secrets".into(), json!(read_secrets(&self.secret)?));
+        }
+        if let Some(body) = body.as_object_mut().filter(|_| !self.label.is_empty()) {
+            body.insert("labels".into(), json!(pairs("--label", &self.label)?));
         }
         admin.client()?.post("/v1/sandboxes", body).await
     }

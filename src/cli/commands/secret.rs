@@ -10,11 +10,12 @@ use http::{Method, StatusCode};
 use serde_json::{Value, json};
 
 use crate::cli::admin_client::{error_status, percent_encode};
-use crate::cli::flags::{AdminFlags, PolicyFlags, load_policy};
+use crate::cli::flags::{AdminFlags, PolicyFlags};
 use crate::cli::output::listing::{field, render_list};
 use crate::cli::stored_secrets::{Removal, StoreFlags, announce_destinations, find_binding};
 use crate::cli::{Outcome, runtime};
 use crate::common::text::{self, printable};
+use crate::config::PolicySource;
 use crate::secrets::{StoredEntry, StoredKind, StoredSecrets, parse_stored_value};
 
 const MAX_VALUE: usize = 64 * 1024;
@@ -128,7 +129,11 @@ fn read_value(name: &str) -> anyhow::Result<String> {
 }
 
 fn list(args: &ListArgs) -> anyhow::Result<Outcome> {
-    let config = args.policy.as_deref().map(load_policy).transpose()?;
+    let config = args
+        .policy
+        .as_deref()
+        .map(|file| PolicySource::of_file(file).load())
+        .transpose()?;
     let mut entries = args.store.with_store(async |store| {
         let stored = StoredSecrets(store);
         let mut entries = stored.list().await?;

@@ -10,7 +10,7 @@ use anyhow::Context;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::app::{self, App, Listen, admin};
-use crate::cli::flags::GatewayFlags;
+use crate::cli::flags::{GatewayFlags, OidcFlags};
 use crate::cli::output::{logging, stderr};
 use crate::cli::sandbox_env::ProxyUrl;
 use crate::cli::{Outcome, runtime};
@@ -36,7 +36,7 @@ pub struct ServeArgs {
     /// How sandboxes reach the proxy, such as http://gateway:3128 [default: the listen address]
     #[arg(long, env = "KEYSTILE_ADVERTISE", value_name = "URL")]
     advertise: Option<ProxyUrl>,
-    /// File of operators, each with a token and rights, for the admin API
+    /// File of operators and groups, each with rights, for the admin API
     #[arg(long, env = "KEYSTILE_OPERATORS", value_name = "FILE")]
     operators: Option<PathBuf>,
     /// Without roles, serve on loopback only these users, beside the gateway's own and root
@@ -84,6 +84,8 @@ pub struct ServeArgs {
     /// Time that open requests have to finish after SIGTERM
     #[arg(long, env = "KEYSTILE_DRAIN_TIMEOUT", value_name = "D", default_value = "25s", value_parser = humantime::parse_duration)]
     drain_timeout: Duration,
+    #[command(flatten, next_help_heading = "Operators' single sign-on")]
+    oidc: OidcFlags,
 }
 
 #[derive(Clone)]
@@ -106,6 +108,7 @@ pub fn run(args: ServeArgs) -> anyhow::Result<Outcome> {
         // Drop any login, which the variable may hold for the sake of `keystile env`.
         advertise: args.advertise.map(|url| url.with_login(None).to_string()),
         operators: args.operators,
+        oidc: args.oidc.settings()?,
         agent_uids: args.agent_uid.0,
         transparent: args.transparent,
         postgres_listen: args.postgres_listen,

@@ -5,8 +5,9 @@ use std::path::PathBuf;
 
 use crate::cli::Outcome;
 use crate::cli::acceptance::{accept, review};
-use crate::cli::flags::{DEFAULT_POLICY_FILE, StateFlags, load_policy};
+use crate::cli::flags::{DEFAULT_POLICY_FILE, StateFlags};
 use crate::common::text::printable;
+use crate::config::PolicySource;
 
 /// Show what a policy reads, runs and may send where, and accept it
 ///
@@ -22,7 +23,7 @@ pub struct TrustArgs {
 }
 
 pub fn run(args: TrustArgs) -> anyhow::Result<Outcome> {
-    let config = load_policy(&args.file)?;
+    let config = PolicySource::of_file(&args.file).load()?;
     let mut out = io::stdout();
     out.write_all(review::text(&config).as_bytes())?;
     accept(&config, &args.state.dir()?)?;

@@ -86,6 +86,10 @@ impl AdminFlags {
             || (self.state.dir()).is_ok_and(|dir| AdminEndpointFile::find(&dir).is_some())
     }
 
+    pub fn client_without_token(&self) -> anyhow::Result<AdminClient> {
+        self.client_with("none")
+    }
+
     pub fn client_with_token_in(&self, path: &Path) -> anyhow::Result<AdminClient> {
         self.client_with(&read_token(path)?)
     }

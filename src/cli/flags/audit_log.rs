@@ -19,6 +19,9 @@ pub struct AuditFlags {
     /// Ed25519 key, in PEM, that signs the audit log [default: one made in the state folder]
     #[arg(long, env = "KEYSTILE_AUDIT_KEY", value_name = "FILE")]
     audit_key: Option<PathBuf>,
+    /// This gateway's name in each audit record, such as its pod's
+    #[arg(long, env = "KEYSTILE_GATEWAY_NAME", value_name = "NAME", value_parser = gateway_name)]
+    gateway_name: Option<String>,
     /// Rotate the audit log at this size; 0 for never
     #[arg(long, env = "KEYSTILE_AUDIT_MAX_SIZE", value_name = "SIZE", default_value = "256MiB", value_parser = size)]
     audit_max_size: u64,
@@ -43,6 +46,7 @@ pub struct AuditFlags {
 impl AuditFlags {
     pub fn apply(&self, options: &mut app::AppOptions) -> anyhow::Result<()> {
         options.audit_key = self.audit_key.clone();
+        options.gateway_name = self.gateway_name.clone();
         options.audit_rotation = Rotation {
             max_size: Some(self.audit_max_size).filter(|&size| size > 0),
             keep: self.audit_keep.map(|keep| keep as usize),
@@ -93,6 +97,11 @@ impl AuditFlags {
         };
         otlp::parse_headers(&lines).map_err(anyhow::Error::msg)
     }
+}
+
+fn gateway_name(text: &str) -> Result<String, &'static str> {
+    let is_valid = (1..=253).contains(&text.len()) && text::printable(text) == text;
+    (is_valid.then(|| text.to_owned())).ok_or("expected 1 to 253 bytes of printable text")
 }
 
 fn variable(name: &str) -> Option<String> {

@@ -22,6 +22,9 @@ pub struct AuditSelection {
     /// Only sandboxes of this role (repeatable)
     #[arg(long, env = "KEYSTILE_AUDIT_ROLE", value_name = "NAME")]
     role: Vec<String>,
+    /// Only sandboxes with this label (repeatable; all must match)
+    #[arg(long, env = "KEYSTILE_AUDIT_LABEL", value_name = "K=V", value_parser = super::parse_label)]
+    label: Vec<(String, String)>,
     /// Only this service (repeatable)
     #[arg(long, env = "KEYSTILE_AUDIT_SERVICE", value_name = "NAME")]
     service: Vec<String>,
@@ -60,12 +63,17 @@ impl AuditSelection {
         logs: LogReader,
         mut visit: impl FnMut(ParsedRecord) -> anyhow::Result<()>,
     ) -> anyhow::Result<u64> {
-        let mut hosts = HostMap::default();
-        self.host.iter().for_each(|names| hosts.insert(names, ()));
-        logs.read(|record| match self.matches(&record, &hosts) {
+        let is_selected = self.filter();
+        logs.read(|record| match is_selected(&record) {
             true => visit(record),
             false => Ok(()),
         })
+    }
+
+    pub fn filter(&self) -> impl Fn(&ParsedRecord) -> bool {
+        let mut hosts = HostMap::default();
+        self.host.iter().for_each(|names| hosts.insert(names, ()));
+        move |record| self.matches(record, &hosts)
     }
 
     fn matches(&self, record: &ParsedRecord, hosts: &HostMap<()>) -> bool {
@@ -80,6 +88,7 @@ impl AuditSelection {
         };
         (among(&self.sandbox, &record.sandbox) || among(&self.sandbox, &record.sandbox_id))
             && among(&self.role, &record.role)
+            && (self.label.iter()).all(|(key, value)| record.labels.get(key) == Some(value))
             && among(&self.service, &record.service)
             && among(&self.verdict, verdict)
             && self.since.is_none_or(|since| record.time >= Some(since))

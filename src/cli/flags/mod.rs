@@ -5,6 +5,7 @@ mod audit_log;
 mod audit_selection;
 mod gateway;
 mod network;
+mod oidc;
 mod policy;
 
 use std::net::{AddrParseError, SocketAddr};
@@ -19,7 +20,8 @@ pub use admin::AdminFlags;
 pub use audit_selection::AuditSelection;
 pub use gateway::GatewayFlags;
 pub use network::NetworkFlags;
-pub use policy::{DEFAULT_POLICY_FILE, PolicyFlags, load_policy};
+pub use oidc::OidcFlags;
+pub use policy::{DEFAULT_POLICY_FILE, PolicyFlags};
 
 #[derive(Clone, clap::Args)]
 pub struct StateFlags {
@@ -60,6 +62,11 @@ impl CaFlags {
 pub fn parse_name_server(text: &str) -> Result<SocketAddr, AddrParseError> {
     text.parse()
         .or_else(|_| Ok(SocketAddr::new(text.parse()?, 53)))
+}
+
+pub fn parse_label(text: &str) -> Result<(String, String), &'static str> {
+    let (key, value) = text.split_once('=').ok_or("expected KEY=VALUE")?;
+    Ok((key.to_owned(), value.to_owned()))
 }
 
 pub fn parse_positive_duration(text: &str) -> anyhow::Result<Duration> {

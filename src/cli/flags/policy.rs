@@ -8,6 +8,7 @@ use crate::cli::output::announce;
 use crate::config::{Config, PolicySource};
 
 pub const DEFAULT_POLICY_FILE: &str = "keystile.yaml";
+const SYSTEM_BOUNDARY: &str = "/etc/keystile/boundary.yaml";
 
 #[derive(clap::Args)]
 pub struct PolicyFlags {
@@ -18,6 +19,10 @@ pub struct PolicyFlags {
     #[arg(long = "preset", env = "KEYSTILE_PRESET", value_name = "NAME")]
     #[arg(value_delimiter = ',')]
     presets: Vec<String>,
+    /// A policy without secrets or roles that must let each request out too (repeatable). So must
+    /// /etc/keystile/boundary.yaml, where it exists
+    #[arg(long = "boundary", env = "KEYSTILE_BOUNDARY", value_name = "FILE")]
+    boundaries: Vec<PathBuf>,
 }
 
 impl PolicyFlags {
@@ -47,12 +52,8 @@ impl PolicyFlags {
         PolicySource {
             file: self.policy.clone().or_else(default),
             presets: self.presets.clone(),
+            boundaries: self.boundaries.clone(),
+            system_boundary: Some(SYSTEM_BOUNDARY.into()),
         }
     }
-}
-
-/// Loads one policy file, with no presets added.
-pub fn load_policy(file: &Path) -> anyhow::Result<Config> {
-    let (file, presets) = (Some(file.into()), Vec::new());
-    Ok(PolicySource { file, presets }.load()?)
 }

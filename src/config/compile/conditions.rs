@@ -12,6 +12,8 @@ pub struct ConditionCompiler {
     budget: PatternBudget,
     /// Every name in an `after`, to be checked once all services are known.
     pub after_names: Vec<Spanned<String>>,
+    /// What the file's services have before their names.
+    pub service_prefix: String,
 }
 
 /// Borrows the keys that a rule and an `unless` entry share. `flatten` would lose their positions.
@@ -88,8 +90,10 @@ impl ConditionCompiler {
         if let Some(at) = typed.after.at.filter(|_| typed.after.items.is_empty()) {
             return Err(at.error("`after` needs the name of a service"));
         }
-        self.after_names.extend(typed.after.items.iter().cloned());
-        conditions.after = (typed.after.items.iter().map(|name| name.as_str().into())).collect();
+        let mut after = typed.after.items.clone();
+        (after.iter_mut()).for_each(|name| name.value.insert_str(0, &self.service_prefix));
+        conditions.after = after.iter().map(|name| name.as_str().into()).collect();
+        self.after_names.extend(after);
         conditions.body = typed.body.compile(compiler)?.map(Box::new);
         conditions.query.shrink_to_fit();
         conditions.headers.shrink_to_fit();

@@ -2,7 +2,7 @@
 
 use http::header::AUTHORIZATION;
 
-use super::{CompileContext, postgres, secrets};
+use super::{CompileContext, FileKind, postgres, secrets};
 use crate::common::spanned::{Diagnostic, Spanned};
 use crate::common::text::json_pointer;
 use crate::config::settings::{
@@ -18,7 +18,10 @@ pub fn compile(
     context: &mut CompileContext,
 ) -> Result<Option<Credential>, Diagnostic> {
     if let Some(database) = &typed.postgres {
-        return postgres::credential(typed, database, context).map(Some);
+        return match context.kind {
+            FileKind::Boundary => Ok(None),
+            _ => postgres::credential(typed, database, context).map(Some),
+        };
     }
     let Some(list) = &typed.inject else {
         let bearer = (typed.secret.as_ref()).map(|name| injection(name, Inject::Bearer, context));

@@ -3,57 +3,32 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
-use super::CompileContext;
-use super::files::PolicyFiles;
+use super::definitions::{Definitions, PlacedService};
 use super::limits::LimitOwner;
+use super::{CompileContext, FileKind};
 use crate::common::spanned::{Diagnostic, Map, Spanned, Text};
 use crate::config::diagnostics::suggest;
+use crate::config::inputs::PolicyFiles;
 use crate::config::settings::{IdentifySyntax, JwtSyntax, RoleSyntax};
 use crate::config::values::{self, line};
-use crate::policy::{
-    Identify, JwtRule, MatchMode, Role, Rule, Service, ValuePattern, check_param_name,
-};
+use crate::policy::{Identify, JwtRule, MatchMode, Role, Service, ValuePattern, check_param_name};
 
 /// The services by name, each with the parameters that it needs.
 type ServicesByName<'a> = BTreeMap<&'a str, (&'a Arc<Service>, BTreeSet<&'a str>)>;
 
-/// The name of an agent's service, and a companion service that its preset adds.
-type Companion = (String, Arc<Service>);
+/// Services that a file's roles may have, each list with the definitions that it is from.
+type Available<'a> = [(&'a Definitions, &'a [PlacedService]); 2];
 
 pub fn compile(
-    typed: Option<&Spanned<Map<RoleSyntax>>>,
-    services: &[Spanned<Arc<Service>>],
-    companions: &[Companion],
-    rules: &[Rule],
+    typed: &Map<RoleSyntax>,
+    available: Available,
     context: &mut CompileContext,
     warnings: &mut Vec<Diagnostic>,
 ) -> Result<Vec<Arc<Role>>, Diagnostic> {
-    let mut by_name = ServicesByName::new();
-    for service in services {
-        let injections = service.injections().iter();
-        let specs = injections.filter_map(|it| context.secrets.resolve(&it.secret));
-        let needs = specs.flat_map(|(_, spec, _)| spec.params());
-        let needs = needs.map(String::as_str).collect();
-        by_name.insert(&service.name, (&service.value, needs));
-    }
-    for rule in rules {
-        if let Some((_, needs)) = by_name.get_mut(&*rule.service.name) {
-            needs.extend(rule.params());
-        }
-    }
-    let Some(typed) = typed else {
-        return without_roles(services, &by_name).map(|()| Vec::new());
-    };
-    if typed.0.is_empty() {
-        return Err(typed.error(
-            "`roles` is empty; add a role, even one with no services, \
-             or remove the key to let any client use every service",
-        ));
-    }
+    let by_name = by_name(&available, context);
     let mut roles = Vec::new();
     for (name, typed) in &typed.0 {
-        let role = role(name, typed, &by_name, companions, context)?;
-        roles.push(Arc::new(role));
+        roles.push(Arc::new(role(name, typed, &by_name, &available, context)?));
         let is_useless = |method: &&Spanned<IdentifySyntax>| {
             method.jwt.is_none() && !typed.params.items.is_empty()
         };
@@ -63,24 +38,46 @@ pub fn compile(
                  use `jwt`, or `keystile sandbox create`",
             ));
         }
+        if let Some(key) = typed.enforce.as_ref().filter(|key| !key.value) {
+            let why =
+                "`enforce: false` lets this role send any request that has no rule to any host";
+            warnings.push(key.error(why));
+        }
     }
     check_distinct(&roles, typed)?;
-    let used = roles.iter().flat_map(|role| &role.services);
-    let used: BTreeSet<_> = used.map(|service| service.index).collect();
-    let is_companion = |index| companions.iter().any(|(_, service)| service.index == index);
-    for service in (services.iter()).filter(|s| !used.contains(&s.index) && !is_companion(s.index))
-    {
-        let why = format!("no role has the service `{}`", service.name);
-        warnings.push(service.error(why));
-    }
+    check_children(&roles, typed)?;
     Ok(roles)
 }
 
-fn without_roles(
-    services: &[Spanned<Arc<Service>>],
-    by_name: &ServicesByName,
-) -> Result<(), Diagnostic> {
-    for service in services {
+fn by_name<'a>(
+    available: &[(&'a Definitions, &'a [PlacedService])],
+    context: &CompileContext<'_, 'a>,
+) -> ServicesByName<'a> {
+    let mut by_name = ServicesByName::new();
+    for &(definitions, services) in available {
+        for service in services {
+            let injections = service.injections().iter();
+            let specs = injections.filter_map(|it| context.secrets.resolve(&it.secret));
+            let of_secrets = specs
+                .flat_map(|(_, spec, _)| spec.params())
+                .map(String::as_str);
+            let of_rules = definitions
+                .rules_of(service)
+                .iter()
+                .flat_map(|rule| rule.params());
+            by_name.insert(
+                &service.name,
+                (&service.value, of_secrets.chain(of_rules).collect()),
+            );
+        }
+    }
+    by_name
+}
+
+/// Checks a policy that has no roles.
+pub fn check_anonymous(all: &Definitions, context: &CompileContext) -> Result<(), Diagnostic> {
+    let by_name = by_name(&[(all, &all.services)], context);
+    for service in &all.services {
         let needs = by_name.get(&*service.name);
         if let Some(name) = needs.and_then(|(_, needs)| needs.first()) {
             return Err(service.error(format!(
@@ -96,7 +93,7 @@ fn role(
     name: &Spanned<String>,
     typed: &RoleSyntax,
     by_name: &ServicesByName,
-    companions: &[Companion],
+    available: &Available,
     context: &mut CompileContext,
 ) -> Result<Role, Diagnostic> {
     let params = BTreeSet::from_iter(typed.params.read_each(check_param_name)?);
@@ -104,7 +101,13 @@ fn role(
     for name in &typed.services.items {
         let (service, needs) = by_name.get(name.as_str()).ok_or_else(|| {
             let advice = suggest(name, by_name.keys().copied());
-            name.error(format!("there is no such service; {advice}"))
+            name.error(match context.kind {
+                FileKind::Team(_) => format!(
+                    "this file has no such service, and the policy's `include` gives it none in \
+                     `services`; {advice}"
+                ),
+                _ => format!("there is no such service; {advice}"),
+            })
         })?;
         if let Some(param) = needs.iter().find(|param| !params.contains(*param)) {
             return Err(name.error(format!(
@@ -113,7 +116,8 @@ fn role(
             )));
         }
         services.push(Arc::clone(service));
-        let added = companions.iter().filter(|(owner, _)| *owner == **name);
+        let companions = available.iter().flat_map(|(it, _)| &it.companions);
+        let added = companions.filter(|(owner, it)| *owner == **name && it.team == service.team);
         services.extend(added.map(|(_, service)| service.clone()));
     }
     services.sort_by_key(|service| service.index);
@@ -121,11 +125,15 @@ fn role(
     let limits = context
         .limits
         .compile(LimitOwner::Role(name), &typed.limits)?;
+    let team = context.kind.team();
     let identify = (typed.identify.items.iter()).map(|method| identify(method, &params, context));
     Ok(Role {
         name: name.read(|name| values::name(name))?.into(),
         services,
         limits,
+        team,
+        children: (typed.children.items.iter().map(|name| name.as_str().into())).collect(),
+        is_enforced: typed.enforce.as_deref() != Some(&false),
         identify: identify.collect::<Result<_, _>>()?,
         params: params.into_iter().map(str::to_owned).collect(),
         lifetime: values::optional(&typed.lifetime, values::duration)?,
@@ -202,6 +210,26 @@ fn key_url(text: &str) -> Result<String, &'static str> {
     (text.parse().is_ok_and(is_https) && !text.contains(['@', '#']))
         .then(|| text.to_owned())
         .ok_or("keys are fetched from here, so it must be an `https://` URL; or use `jwks_file`")
+}
+
+/// A child inherits its parameters, so its role can need none that its parent's lacks.
+fn check_children(roles: &[Arc<Role>], typed: &Map<RoleSyntax>) -> Result<(), Diagnostic> {
+    let by_name = BTreeMap::from_iter(roles.iter().map(|role| (&*role.name, role)));
+    for (role, (_, typed)) in roles.iter().zip(&typed.0) {
+        for name in &typed.children.items {
+            let child = by_name.get(name.as_str()).ok_or_else(|| {
+                let advice = suggest(name, by_name.keys().copied());
+                name.error(format!("this file has no such role; {advice}"))
+            })?;
+            if let Some(param) = child.params.iter().find(|it| !role.params.contains(it)) {
+                return Err(name.error(format!(
+                    "a child inherits its parameters, so add `{param}` to the `params` of `{}`",
+                    role.name
+                )));
+            }
+        }
+    }
+    Ok(())
 }
 
 /// A client that matches two roles is refused, so two roles cannot share a token or a network.

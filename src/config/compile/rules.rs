@@ -3,6 +3,7 @@
 use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
+use super::CompileContext;
 use super::conditions::ConditionCompiler;
 use super::limits::{LimitCompiler, LimitOwner};
 use crate::common::spanned::{Diagnostic, List, Map, Spanned};
@@ -12,7 +13,7 @@ use crate::config::settings::{AuthSyntax, LongRuleSyntax, RuleSyntax, ServiceSyn
 use crate::config::values;
 use crate::config::warnings::risks;
 use crate::policy::{
-    Auth, Effect, Exception, Rule, RuleGrant, RuleKind, RuleLimits, RuleLocation, Service,
+    Auth, Effect, Exception, Rule, RuleGrant, RuleKind, RuleLocation, RuleTerms, Service,
 };
 use crate::protocols::{BodyCondition, body_syntax};
 
@@ -26,6 +27,7 @@ pub struct RuleListCompiler {
 /// What the rules of one list have in common.
 struct ListDefaults<'a> {
     service: &'a Arc<Service>,
+    context: &'a CompileContext<'a, 'a>,
     auth: Auth,
     kind: RuleKind,
 }
@@ -36,8 +38,10 @@ impl RuleListCompiler {
         service: &Arc<Service>,
         typed: &ServiceSyntax,
         preset: &Inherited,
+        context: &CompileContext,
         warnings: &mut Vec<Diagnostic>,
     ) -> Result<(), Diagnostic> {
+        self.conditions.service_prefix = context.kind.service_name("");
         let auth = match (&typed.auth, &service.credential) {
             (Some(auth), _) => read_auth(auth, service)?,
             (None, Some(_)) => Auth::Inject,
@@ -54,6 +58,7 @@ impl RuleListCompiler {
         let mut names = HashSet::new();
         for (key, list, preset, kind) in lists {
             let defaults = ListDefaults {
+                context,
                 service,
                 auth,
                 kind,
@@ -117,7 +122,7 @@ impl RuleListCompiler {
             request: self.conditions.request(&typed.request, mode)?,
             conditions: self.conditions.of_rule(typed, mode)?,
             message: typed.message.as_ref().map(|text| text.trim().into()),
-            limited: None,
+            terms: None,
             as_allow: None,
         };
         if defaults.kind != RuleKind::Allow
@@ -128,20 +133,26 @@ impl RuleListCompiler {
         if let Effect::Ask(grant) = rule.effect {
             rule.as_allow = Some(self.with_effect(typed, &rule, Effect::Allow(grant))?.into());
         }
-        if let Some(first) = typed.limits.items.first() {
-            if defaults.kind == RuleKind::Deny {
+        if defaults.kind == RuleKind::Deny {
+            if let Some(first) = typed.limits.items.first() {
                 return Err(first.error("a deny rule sends nothing, so it has no `limits`"));
             }
-            rule.limited = Some(self.rule_limits(typed, &rule)?.into());
+            if let Some(name) = &typed.decide {
+                return Err(name.error("a decider can only refuse, so a deny rule has no `decide`"));
+            }
+        }
+        if !typed.limits.items.is_empty() || typed.decide.is_some() {
+            rule.terms = Some(self.rule_terms(typed, &rule, defaults.context)?.into());
         }
         Ok(rule)
     }
 
-    fn rule_limits(
+    fn rule_terms(
         &mut self,
         typed: &LongRuleSyntax,
         rule: &Rule,
-    ) -> Result<RuleLimits, Diagnostic> {
+        context: &CompileContext,
+    ) -> Result<RuleTerms, Diagnostic> {
         let on = match typed.name {
             Some(_) => LimitOwner::Rule(&rule.name),
             None => LimitOwner::UnnamedRule {
@@ -155,7 +166,12 @@ impl RuleListCompiler {
         let mut when = self.with_effect(typed, rule, deny)?;
         when.unless = self.exceptions(typed)?;
         let limits = self.limits.compile(on, &typed.limits)?;
-        Ok(RuleLimits { when, limits })
+        let decider = typed.decide.as_ref().map(|name| context.decider(name));
+        Ok(RuleTerms {
+            when,
+            limits,
+            decider: decider.transpose()?,
+        })
     }
 
     /// A client never reaches the push or tool call that an `ask` rule covers unless its handshake
@@ -197,7 +213,7 @@ impl RuleListCompiler {
             unless: Vec::new(),
             message: None,
             effect,
-            limited: None,
+            terms: None,
             as_allow: None,
         })
     }
@@ -239,6 +255,7 @@ fn long_form(request: &str, entry: &Spanned<RuleSyntax>) -> LongRuleSyntax {
         mcp: None,
         graphql: None,
         limits: List::default(),
+        decide: None,
         websocket: None,
         auth: None,
         message: None,

@@ -1,15 +1,17 @@
 //! Compiles one service, except its rules: hosts, limits and upstream settings.
 
 use super::limits::LimitOwner;
-use super::{CompileContext, credential, postgres, secrets};
+use super::{CompileContext, FileKind, credential, postgres, secrets};
 use crate::common::limit::Measure;
 use crate::common::spanned::{Diagnostic, Position, Spanned, Text};
 use crate::common::{BODY_LIMIT, Host, Scheme, parse_authority};
 use crate::config::presets::Inherited;
-use crate::config::settings::{EncodedSlashSyntax, PlaceholderSyntax, ServiceSyntax, StripSyntax};
+use crate::config::settings::{
+    AuthSyntax, EncodedSlashSyntax, MaySet, PlaceholderSyntax, ServiceSyntax, StripSyntax,
+};
 use crate::config::values::{self, optional};
 use crate::net::upstream::{UpstreamSettings, UpstreamTimeouts};
-use crate::policy::{HostPattern, NamePattern, OptionalRequest, Placeholder, Service, Strip};
+use crate::policy::{Auth, HostPattern, NamePattern, OptionalRequest, Placeholder, Service, Strip};
 use crate::scan::mask::MaskedFieldNames;
 use crate::secrets::SecretSpecs;
 
@@ -32,10 +34,21 @@ pub fn compile(
             None => "a service needs `hosts`, or a `preset` that has them",
         }));
     }
+    let full_name = context
+        .kind
+        .service_name(name.read(|name| values::name(name))?);
     let optional_requests = preset.quiet.iter().map(|text| OptionalRequest::parse(text));
     Ok(Service {
         index,
-        name: name.read(|name| values::name(name))?.into(),
+        name: full_name.as_str().into(),
+        team: context.kind.team(),
+        line: name.at.line,
+        is_enforced: typed.enforce.as_deref() != Some(&false),
+        auth_without_rule: match typed.auth.as_deref() {
+            Some(AuthSyntax::Keep) => Auth::Keep,
+            None if !typed.has_secret() => Auth::Keep,
+            _ => Auth::None,
+        },
         hosts: typed.hosts.read_each(|text| host(text, typed))?,
         tunnel,
         postgres: typed.postgres.as_ref().map(postgres::access).transpose()?,
@@ -48,17 +61,29 @@ pub fn compile(
         upstream: upstream(typed, context)?,
         limits: context
             .limits
-            .compile(LimitOwner::Service(name), &typed.limits)?,
+            .compile(LimitOwner::Service(&full_name), &typed.limits)?,
         meter: typed.meter.as_deref().copied(),
         vendor_fetch: vendor_fetch(typed)?,
         mask_fields: MaskedFieldNames::new(
             typed.mask_fields.read_each(field_name)?,
             typed.mask_fields.items.len() - preset.mask_fields,
         ),
-        max_body: (typed.max_body.as_ref()).map_or(Ok(BODY_LIMIT), |size| size.read(max_body))?,
+        max_body: granted_max_body(typed.max_body.as_ref(), context.kind)?,
         leak_guard: typed.leak_guard.as_deref().copied(),
         optional_requests: name.read(|_| optional_requests.collect())?,
     })
+}
+
+fn granted_max_body(typed: Option<&Spanned<Text>>, kind: FileKind) -> Result<usize, Diagnostic> {
+    let Some(typed) = typed else {
+        return Ok(BODY_LIMIT);
+    };
+    match (typed.read(max_body)?, kind) {
+        (size, FileKind::Team(team)) if size > BODY_LIMIT && !team.grants.may_set.contains(&MaySet::MaxBody) => Err(typed.error(
+            "all teams share that memory, so the policy's `include` must give this file `may_set: [max_body]`",
+        )),
+        (size, _) => Ok(size),
+    }
 }
 
 pub fn check_secret_hosts(service: &Service, specs: &SecretSpecs) -> Result<(), String> {
@@ -94,6 +119,7 @@ fn check_not_http(typed: &ServiceSyntax) -> Result<(), Diagnostic> {
         ("allow", typed.allow.at),
         ("also_allow", typed.also_allow.at.filter(|_| !tunnel)),
         ("ask", typed.ask.at),
+        ("enforce", at(&typed.enforce)),
         ("deny", typed.deny.at),
         ("ca_file", in_tunnel(upstream.and_then(|u| at(&u.ca_file)))),
         (

@@ -30,7 +30,7 @@ const TEXT_KEYS: &str = "allow also_allow ask deny request hosts block message s
 /// Keys whose values are one word each: a name, a path or an amount.
 const WORD_KEYS: &str = "prefix header headers query body form json segment service region preset \
     file path field fields ttl per tokens requests concurrent upload spend secret_in profile \
-    ca_file token_file client_cert client_key jwks_file";
+    ca_file token_file client_cert client_key jwks_file may_set";
 /// Keys under which the user chooses the keys, so that those say nothing about their values.
 const OPEN_MAPS: &str = "secrets headers query data json form params claims";
 const KEYWORDS: &str = "true false bearer basic inject keep none";

@@ -34,7 +34,7 @@ impl Warning {
     }
 
     pub fn on_line(file: Option<&Path>, line: u32, message: String) -> Self {
-        Self::new(Position { line, column: 1 }.error(message), file)
+        Self::new(Position::new(line, 1).error(message), file)
     }
 }
 
@@ -48,13 +48,17 @@ impl fmt::Display for Warning {
 }
 
 /// Why a policy cannot be used, ready for a terminal.
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct ConfigError(String);
 
 impl ConfigError {
     pub(super) fn new(message: String) -> Self {
         Self(printable(&message))
+    }
+
+    pub(super) fn join<'a>(errors: impl Iterator<Item = &'a Self>) -> Self {
+        Self(Vec::from_iter(errors.map(|error| error.0.as_str())).join("\nerror: "))
     }
 
     /// Names the position, and quotes that line of the policy's `text`.

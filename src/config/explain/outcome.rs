@@ -13,8 +13,8 @@ pub struct DryRunOutcome(pub Result<Decision, Refusal>);
 impl DryRunOutcome {
     pub fn verdict(&self) -> Verdict {
         match self.0.as_ref().map(Decision::permit) {
-            Ok(permit) if permit.is_observed() => Verdict::Observe,
             Ok(permit) if permit.was_asked() => Verdict::Ask,
+            Ok(permit) if permit.is_observed() => Verdict::Observe,
             Ok(_) => Verdict::Allow,
             Err(_) => Verdict::Deny,
         }
@@ -34,7 +34,14 @@ impl DryRunOutcome {
         );
         let service = permit.and_then(|permit| permit.service());
         let auth = permit.map(|permit| permit.auth());
-        let rule = (policy.rules().iter()).find(|rule| Some(&*rule.name) == self.rule());
+        let own = self.rule().and_then(|name| policy.rule(name));
+        let of_boundary = policy.boundaries().iter().find_map(|boundary| {
+            Some((
+                &*boundary.file,
+                boundary.policy.as_ref()?.rule(self.rule()?)?,
+            ))
+        });
+        let rule = own.or(of_boundary.map(|(_, rule)| rule));
         let (line, preset) = match rule.map(|rule| rule.location) {
             Some(RuleLocation::Line(line)) => (Some(line), None),
             Some(RuleLocation::Preset(name)) => (None, Some(name)),
@@ -47,6 +54,13 @@ impl DryRunOutcome {
             pattern: rule.map(|rule| rule.request.as_str()),
             line,
             preset,
+            team: own.and_then(|rule| rule.service.team.as_deref()),
+            boundary: of_boundary.map(|(file, _)| file.display().to_string()),
+            deciders: (permit
+                .iter()
+                .flat_map(|it| it.deciders())
+                .map(|it| &*it.name))
+            .collect(),
             auth: auth.map(|auth| match auth {
                 Auth::Inject => "inject",
                 Auth::None => "none",
@@ -70,6 +84,14 @@ pub struct Explanation<'a> {
     pub pattern: Option<&'a str>,
     pub line: Option<u32>,
     pub preset: Option<&'a str>,
+    /// The included file, or the boundary, that `line` is in.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub team: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub boundary: Option<String>,
+    /// They must agree too.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub deciders: Vec<&'a str>,
     pub auth: Option<&'a str>,
     pub secret: Option<&'a str>,
     pub status: Option<u16>,
@@ -79,7 +101,9 @@ pub struct Explanation<'a> {
     pub note: Option<String>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize, JsonSchema,
+)]
 #[serde(rename_all = "snake_case")]
 pub enum Verdict {
     /// A service lets the request out.
@@ -88,7 +112,7 @@ pub enum Verdict {
     Ask,
     /// The request is refused, for whatever reason.
     Deny,
-    /// No service lists the host, and `unmatched: observe` lets the request out.
+    /// No rule allows the request, and `unmatched: observe` lets it out.
     Observe,
 }
 

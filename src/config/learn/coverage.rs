@@ -29,7 +29,7 @@ pub fn check(
     // If the policy lacks the record's role, the request is checked against every role.
     let roles: Vec<_> = match record.role.as_deref().and_then(|name| policy.role(name)) {
         Some(role) => vec![Some(role)],
-        None if policy.roles().is_empty() => vec![None],
+        None if policy.is_anonymous() => vec![None],
         None => policy.roles().iter().map(Some).collect(),
     };
     let mut coverage = PolicyCoverage::Missing { listed_by: None };
@@ -37,9 +37,8 @@ pub fn check(
         let names = role.iter().flat_map(|role| &role.params);
         let params: Params = names.map(|name| (name.clone(), "unknown".into())).collect();
         let caller = Caller {
-            role: role.map_or(ANONYMOUS, |role| &role.name),
-            params: &params,
-            marks: &[],
+            enforces_all: true,
+            ..Caller::new(role.map_or(ANONYMOUS, |role| &role.name), &params)
         };
         let outcome = dry_run.judge_as(policy, caller);
         coverage = match (outcome.verdict(), outcome.0) {

@@ -113,9 +113,6 @@ impl LeftOut {
 fn load(text: &str) -> anyhow::Result<Config> {
     let mut file = tempfile::NamedTempFile::new().context("cannot make a temporary file")?;
     file.write_all(text.as_bytes())?;
-    let source = PolicySource {
-        file: Some(file.path().into()),
-        presets: Vec::new(),
-    };
+    let source = PolicySource::of_file(file.path());
     source.load().context("the draft is not a valid policy")
 }

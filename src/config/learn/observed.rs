@@ -147,11 +147,8 @@ impl ObservedRequest {
 
     /// The verdict of a policy that has no roles.
     pub fn judge(&self, origin: &HostPattern, policy: &Policy) -> Option<DryRunOutcome> {
-        let caller = Caller {
-            role: ANONYMOUS,
-            params: &Params::new(),
-            marks: &[],
-        };
+        let params = Params::new();
+        let caller = Caller::new(ANONYMOUS, &params);
         Some(self.dry_run(origin)?.judge_as(policy, caller))
     }
 }

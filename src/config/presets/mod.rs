@@ -32,15 +32,26 @@ pub fn expand(
     flags: &[&'static Preset],
     secrets: &mut SecretSpecs,
 ) -> Result<(Vec<ServiceEntry>, Vec<ConfiguredAgent>), Diagnostic> {
+    let mut entries = entries(services);
+    add_presets(flags, &mut entries, secrets)?;
+    resolve(entries)
+}
+
+/// As `expand`, for a file to which no flag adds.
+pub fn expand_services(
+    services: Map<ServiceSyntax>,
+) -> Result<(Vec<ServiceEntry>, Vec<ConfiguredAgent>), Diagnostic> {
+    resolve(entries(services))
+}
+
+fn entries(services: Map<ServiceSyntax>) -> Vec<ServiceEntry> {
     let entry = |(name, typed)| ServiceEntry {
         name,
         typed,
         base: None,
         owner: None,
     };
-    let mut entries = services.0.into_iter().map(entry).collect();
-    add_presets(flags, &mut entries, secrets)?;
-    resolve(entries)
+    services.0.into_iter().map(entry).collect()
 }
 
 /// Adds a service for each flag, and for each vendor of an agent that has no service yet.
@@ -182,8 +193,8 @@ fn resolve(
     Ok((entries, agents))
 }
 
-/// A companion inherits its owner's `upstream` and `leak_guard`, but not the client certificate,
-/// which is a credential.
+/// A companion inherits its owner's `upstream`, `leak_guard` and `enforce`, but not the client
+/// certificate, which is a credential.
 fn companion(owner: &ServiceEntry, key: &str, base: PresetBlock) -> ServiceEntry {
     let short = (key.strip_prefix(base.name)).map_or(key, |rest| rest.trim_start_matches('-'));
     let upstream = owner.typed.upstream.clone().map(|upstream| UpstreamSyntax {
@@ -199,6 +210,7 @@ fn companion(owner: &ServiceEntry, key: &str, base: PresetBlock) -> ServiceEntry
         typed: ServiceSyntax {
             preset: owner.typed.preset.clone(),
             leak_guard: owner.typed.leak_guard.clone(),
+            enforce: owner.typed.enforce.clone(),
             upstream,
             ..Default::default()
         },

@@ -2,12 +2,14 @@
 //! each type under its `rename`.
 
 mod approvals;
+mod deciders;
 mod inject;
 mod limits;
 mod roles;
 mod rule;
 mod secrets;
 mod service;
+mod teams;
 
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -16,12 +18,14 @@ use super::explain::Verdict;
 use crate::common::spanned::{List, Map, Spanned, Text, present};
 
 pub use approvals::*;
+pub use deciders::*;
 pub use inject::*;
 pub use limits::*;
 pub use roles::*;
 pub use rule::*;
 pub use secrets::*;
 pub use service::*;
+pub use teams::*;
 
 /// What sandboxes may reach through a Keystile gateway, and which secrets it attaches.
 #[derive(Default, Deserialize, JsonSchema)]
@@ -31,6 +35,12 @@ pub struct PolicySyntax {
     /// The version of this format.
     #[schemars(extend("const" = 1))]
     pub version: Option<Spanned<u32>>,
+    /// Teams' files, each with its own services, roles and tests. With this key, every client needs a role.
+    pub include: List<IncludeSyntax>,
+    /// A policy in this one's folder, without secrets or roles, that must let each request out too.
+    pub boundary: Option<Spanned<String>>,
+    /// Services of yours that a rule's `decide` can ask about a request.
+    pub deciders: Map<DeciderSyntax>,
     /// What happens to a host that no service lists. Default: deny.
     pub unmatched: Option<Spanned<UnmatchedSyntax>>,
     /// Host names that are refused on every port, whatever else the policy says.

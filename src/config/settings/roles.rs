@@ -19,6 +19,10 @@ pub struct RoleSyntax {
     pub lifetime: Option<Spanned<String>>,
     /// Budgets and rates across all its services.
     pub limits: List<LimitSyntax>,
+    /// Roles of the same file that its sandboxes may create children with.
+    pub children: List<String>,
+    /// With false, a request that has no rule goes out without a secret, and is recorded as `observe`.
+    pub enforce: Option<Spanned<bool>>,
 }
 
 /// Exactly one of `token`, `network` and `jwt`.

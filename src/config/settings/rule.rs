@@ -63,6 +63,8 @@ pub struct LongRuleSyntax {
     /// In allow and ask: budgets and rates for the requests that match.
     #[serde(default)]
     pub limits: List<LimitSyntax>,
+    /// In allow and ask: an entry of `deciders` that must agree to the requests that match.
+    pub decide: Option<Spanned<String>>,
 }
 
 #[derive(Default, Deserialize, JsonSchema)]

@@ -47,6 +47,8 @@ pub struct ServiceSyntax {
     pub ask: List<RuleSyntax>,
     /// Requests that are refused even if another rule matches.
     pub deny: List<RuleSyntax>,
+    /// With false, a request that has no rule goes out without a secret, and is recorded as `observe`.
+    pub enforce: Option<Spanned<bool>>,
     /// Budgets and rates for this service.
     pub limits: List<LimitSyntax>,
     /// Whose usage reports `tokens` and `spend` limits read.

@@ -166,7 +166,7 @@ fn only_unlisted_loopback_names_bypass_the_proxy() {
         ("'[fd00::1]'", "localhost 127.0.0.1"),
     ] {
         assert_eq!(
-            with_hosts(hosts).policy.unlisted_loopback().join(" "),
+            with_hosts(hosts).policy.unlisted_loopback(None).join(" "),
             direct
         );
     }

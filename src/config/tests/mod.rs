@@ -9,7 +9,6 @@ use std::time::Duration;
 
 use super::settings::PolicySyntax;
 use super::*;
-use crate::common::ANONYMOUS;
 use crate::common::spanned::Map;
 use crate::policy::{Auth, Caller, Decision, Inject};
 use crate::protocols::BufferedBody;
@@ -20,8 +19,8 @@ fn load_with(policy: impl AsRef<[u8]>, presets: &[&str]) -> Result<Config, Strin
     let file = folder.path().join("p.yaml");
     std::fs::write(&file, policy).unwrap();
     let source = PolicySource {
-        file: Some(file),
         presets: presets.iter().map(|name| name.to_string()).collect(),
+        ..PolicySource::of_file(file)
     };
     let folder = format!("{}/", folder.path().display());
     (source.load()).map_err(|error| error.to_string().replace(&folder, ""))
@@ -248,7 +247,7 @@ fn a_file_means_the_same_however_it_is_saved() {
     ] {
         let config = load_with(bytes, &[]).unwrap();
         assert_eq!(deciding_rule(&config, "GET https://a.test/x"), "a.allow[0]");
-        assert_eq!(config.sha256, hex::encode(files::sha256(bytes)));
+        assert_eq!(config.sha256, hex::encode(super::inputs::sha256(bytes)));
     }
     assert!(load_with(b"# \xe9", &[]).err().unwrap().contains("UTF-8"));
 }
@@ -308,7 +307,13 @@ services:
     timeouts: { connect: 500ms }";
     std::fs::write(path("p.yaml"), policy).unwrap();
     let (file, presets) = (Some(path("p.yaml")), Vec::new());
-    let config = PolicySource { file, presets }.load().unwrap();
+    let config = PolicySource {
+        file,
+        presets,
+        ..PolicySource::default()
+    }
+    .load()
+    .unwrap();
 
     let service = &config.policy.services()[0];
     let inject = &service.injections()[0].inject;
@@ -502,7 +507,7 @@ fn an_ask_is_exact_only_if_an_allow_would_match() {
         let Ok(DryRun::Request(target, headers, data)) = DryRun::parse("POST", &url, Default::default(), data.into()) else {
             panic!("{path}");
         };
-        let caller = Caller { role: ANONYMOUS, params: &Default::default(), marks: &[] };
+        let caller = Caller::anonymous();
         let body = BufferedBody::new(&headers, &data, data.len());
         let Ok(Decision::Ask(ask)) = config.policy.judge(caller, &target, &headers, Some(&body)) else {
             panic!("{path} is not asked about");

@@ -3,22 +3,25 @@
 use std::sync::Arc;
 
 use crate::common::spanned::{Diagnostic, Spanned};
-use crate::policy::{HostMap, HostPattern, NamePattern, Role, Service};
+use crate::policy::{HostMap, HostPattern, NamePattern, Service};
 
 const MAX_QUOTED: usize = 3;
 
 pub fn check(
     services: &[Spanned<Arc<Service>>],
-    roles: &[Arc<Role>],
+    service_sets: &[&[Arc<Service>]],
     warnings: &mut Vec<Diagnostic>,
 ) {
     let all = Vec::from_iter(services.iter().map(|service| service.value.clone()));
-    let mut service_sets = Vec::from_iter(roles.iter().map(|role| &role.services[..]));
-    service_sets.extend(roles.is_empty().then_some(&all[..]));
     for service in services {
         for any in (service.hosts.iter()).filter(|host| host.names == NamePattern::All) {
             let has_it = |set: &&&[Arc<Service>]| set.iter().any(|it| it.index == service.index);
             let mut sets = service_sets.iter().filter(has_it);
+            let all = Vec::from_iter(
+                all.iter()
+                    .filter(|it| it.is_visible_to(&service.team))
+                    .cloned(),
+            );
             let closed = sets.find_map(|own| describe(&closed_hosts(any, own, &all)));
             warnings.extend(closed.map(|hosts| {
                 service.error(format!(

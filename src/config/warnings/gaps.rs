@@ -14,7 +14,8 @@ pub fn check(
     file: &PolicySyntax,
     services: &[Spanned<Arc<Service>>],
     rules: &[Rule],
-    roles: &[Arc<Role>],
+    roles: &[Spanned<Arc<Role>>],
+    service_sets: &[&[Arc<Service>]],
     secrets: &SecretSpecs,
     warnings: &mut Vec<Diagnostic>,
 ) {
@@ -22,9 +23,7 @@ pub fn check(
         warnings.extend(services.get(service.index).map(|s| s.error(why)));
     };
     let all: Vec<_> = services.iter().map(|s| s.value.clone()).collect();
-    let mut service_sets: Vec<_> = roles.iter().map(|role| &role.services[..]).collect();
-    service_sets.extend(roles.is_empty().then_some(&all[..]));
-    for (open, narrow) in graphql_beside_paths(&service_sets, rules, secrets).into_values() {
+    for (open, narrow) in graphql_beside_paths(service_sets, rules, secrets).into_values() {
         let why = format!(
             "a GraphQL query to `{}` can read all that its secret can, whatever the paths of `{}` \
              say; narrow the secret itself",
@@ -34,16 +33,16 @@ pub fn check(
     }
     let unpriced = file.prices.0.is_empty();
     let of_services = all.iter().map(|service| (service, &service.limits));
-    let of_rules = (rules.iter()).filter_map(|r| Some((&r.service, &r.limited.as_ref()?.limits)));
+    let of_rules = (rules.iter()).filter_map(|r| Some((&r.service, &r.terms.as_ref()?.limits)));
     for (service, limits) in of_services.chain(of_rules) {
         if let Some(why) = ineffective_limit(limits, service.meter.is_some(), unpriced) {
             warn(service, why);
         }
     }
-    for (role, (name, _)) in roles.iter().zip(file.roles.iter().flat_map(|r| &r.0)) {
+    for role in roles {
         let metered = role.services.iter().any(|service| service.meter.is_some());
         warnings
-            .extend(ineffective_limit(&role.limits, metered, unpriced).map(|why| name.error(why)));
+            .extend(ineffective_limit(&role.limits, metered, unpriced).map(|why| role.error(why)));
     }
 
     if !file.canaries.items.is_empty() && all.iter().all(|s| s.leak_guard.is_none()) {

@@ -13,7 +13,7 @@ use crate::config::diagnostics::nearest;
 use crate::config::presets::Inherited;
 use crate::config::settings::{PolicySyntax, RuleSyntax, ServiceSyntax, UnmatchedSyntax};
 use crate::net::upstream::is_public;
-use crate::policy::{Auth, Effect, NamePattern, Placeholder, Role, Rule, RuleGrant, Service};
+use crate::policy::{Auth, Effect, NamePattern, Placeholder, Rule, RuleGrant, Service};
 
 const KNOWN_METHODS: [&str; 22] = [
     "GET",
@@ -46,7 +46,7 @@ const METADATA: Ipv4Addr = Ipv4Addr::new(169, 254, 169, 254);
 pub fn check_policy(
     file: &PolicySyntax,
     services: &[Spanned<Arc<Service>>],
-    roles: &[Arc<Role>],
+    service_sets: &[&[Arc<Service>]],
     used: &HashSet<Arc<str>>,
     warnings: &mut Vec<Diagnostic>,
 ) {
@@ -63,13 +63,7 @@ pub fn check_policy(
             warnings.push(name.error("no service uses this secret"));
         }
     }
-    let mut clashing = BTreeSet::new();
-    if roles.is_empty() {
-        clashing.extend(clashes(services.iter().map(|service| &service.value)));
-    }
-    for role in roles {
-        clashing.extend(clashes(role.services.iter()));
-    }
+    let clashing = BTreeSet::from_iter(service_sets.iter().flat_map(|set| clashes(set.iter())));
     for (index, name) in clashing {
         let why = format!("an earlier service gives `{name}` another placeholder");
         warnings.extend(services.get(index).map(|service| service.error(why)));
@@ -109,6 +103,12 @@ pub fn check_service(
         }
     } else if service.is_http() && !allows && typed.deny.items.is_empty() {
         warn(at, "this service has no `allow` rule, so it allows nothing");
+    }
+    if let Some(key) = typed.enforce.as_ref().filter(|key| !key.value) {
+        warn(
+            key.at,
+            "`enforce: false` lets any request that has no rule out to these hosts",
+        );
     }
     let tls = typed.postgres.as_ref().and_then(|it| it.tls.as_ref());
     if let Some(tls) = tls.filter(|tls| !tls.value) {

@@ -32,7 +32,7 @@ pub fn find_cause(text: &str, failed: &Diagnostic) -> Option<Diagnostic> {
             _ => return None,
         };
         let column = u32::try_from(start.len() + 1).ok()?;
-        Some(Position { line, column }.error(why))
+        Some(Position::new(line, column).error(why))
     })
 }
 

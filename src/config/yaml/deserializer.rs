@@ -25,6 +25,8 @@ pub struct NodeDeserializer<'a> {
     pub node: &'a YamlNode,
     /// The whole file.
     pub text: &'a str,
+    /// Its number, for `Position::file`.
+    pub file: u32,
 }
 
 impl<'a> NodeDeserializer<'a> {
@@ -223,7 +225,7 @@ impl<'de> Deserializer<'de> for NodeDeserializer<'_> {
         }
     }
 
-    /// `Spanned` is the only tuple struct. It gets the line, the column and the value this way.
+    /// `Spanned` is the only tuple struct. It gets its position and its value this way.
     fn deserialize_tuple_struct<V: Visitor<'de>>(
         self,
         _: &'static str,
@@ -231,12 +233,12 @@ impl<'de> Deserializer<'de> for NodeDeserializer<'_> {
         visitor: V,
     ) -> Result<V::Value, DeserializeError> {
         let at = self.node.at;
-        let [line, column] = [at.line, at.column].map(|number| YamlNode {
+        let [file, line, column] = [self.file, at.line, at.column].map(|number| YamlNode {
             at,
             bytes: 0..0,
             kind: YamlValue::Unsigned(number.into()),
         });
-        let parts = [self.for_node(&line), self.for_node(&column), self];
+        let parts = [&file, &line, &column, self.node].map(|node| self.for_node(node));
         visitor.visit_seq(SeqDeserializer::new(parts.into_iter()))
     }
 

@@ -16,6 +16,11 @@ const WRONG_TYPE: &str =
     "this is not the kind of value that belongs here; `keystile schema` gives the format";
 
 pub fn parse<T: DeserializeOwned + Default>(text: &str) -> Result<T, Diagnostic> {
+    parse_file(text, 0)
+}
+
+/// `file` is for `Position::file`.
+pub fn parse_file<T: DeserializeOwned + Default>(text: &str, file: u32) -> Result<T, Diagnostic> {
     let text = text.trim_start_matches('\u{feff}');
     let read = tree::read(text).and_then(|root| {
         let Some(mut node) = root else {
@@ -25,9 +30,13 @@ pub fn parse<T: DeserializeOwned + Default>(text: &str) -> Result<T, Diagnostic>
             debris::clean_values(&mut node, text)?;
         }
         let node = &node;
-        T::deserialize(NodeDeserializer { node, text }).map_err(|error| error.0)
+        T::deserialize(NodeDeserializer { node, text, file }).map_err(|error| error.0)
     });
-    read.map_err(|diagnostic| debris::find_cause(text, &diagnostic).unwrap_or(diagnostic))
+    read.map_err(|diagnostic| {
+        let mut diagnostic = debris::find_cause(text, &diagnostic).unwrap_or(diagnostic);
+        diagnostic.at.file = file;
+        diagnostic
+    })
 }
 
 /// Quotes a key for an error message only if it looks like a key, and so not like a secret.

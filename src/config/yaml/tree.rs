@@ -52,7 +52,7 @@ pub fn read(text: &str) -> Result<Option<YamlNode>, Diagnostic> {
     serde_saphyr::from_str_with_options(text, options).map_err(|error| {
         let at = error.location().map(Position::from);
         let at = at.filter(|at| at.line > 0);
-        (at.unwrap_or(Position { line: 1, column: 1 })).error(describe(&error))
+        (at.unwrap_or(Position::new(1, 1))).error(describe(&error))
     })
 }
 
@@ -88,10 +88,7 @@ fn describe(error: &serde_saphyr::Error) -> String {
 impl From<Location> for Position {
     fn from(location: Location) -> Self {
         let narrow = |number| u32::try_from(number).unwrap_or(u32::MAX);
-        Self {
-            line: narrow(location.line()),
-            column: narrow(location.column()),
-        }
+        Self::new(narrow(location.line()), narrow(location.column()))
     }
 }
 

@@ -44,6 +44,13 @@ impl ClientIdentity {
         Ok(Self(Arc::new(certified)))
     }
 
+    /// Has a random key in place of one that is not at hand, for a policy that is only reviewed.
+    pub fn unusable(chain: Vec<CertificateDer<'static>>) -> Result<Self, TlsError> {
+        let key = PrivateKeyDer::Pkcs8(rcgen::KeyPair::generate()?.serialize_der().into());
+        let key = default_provider().key_provider.load_private_key(key)?;
+        Ok(Self(Arc::new(CertifiedKey::new(chain, key))))
+    }
+
     pub fn read(cert: &Path, key: &Path) -> Result<Self, TlsError> {
         let identity = Self::new(tls::read_certificates(cert)?, tls::read_key(key)?);
         identity.map_err(|why| TlsError::File {

@@ -7,6 +7,7 @@
 //! The policy's types are destructured without `..` here, so that a new key does not compile until
 //! the analysis handles it.
 
+mod boundary;
 mod diff;
 mod model;
 mod origins;
@@ -18,8 +19,38 @@ mod shadowed;
 mod tests;
 mod unused;
 
+pub use boundary::past_boundaries;
 pub use diff::{ExampleVerdict, PolicyChange, diff};
 pub use unused::unused_rules;
+
+use super::{Rule, RuleLocation, Service, Team};
+
+/// A finding, and where to report it.
+pub struct RuleWarning {
+    pub team: Team,
+    /// 0 if it is about no line.
+    pub line: u32,
+    pub message: String,
+}
+
+impl RuleWarning {
+    /// A preset's rule is reported at its service.
+    fn on_rule(rule: &Rule, message: String) -> Self {
+        let mut warning = Self::on_service(Some(&rule.service), message);
+        if let RuleLocation::Line(line) = rule.location {
+            warning.line = line;
+        }
+        warning
+    }
+
+    fn on_service(service: Option<&Service>, message: String) -> Self {
+        Self {
+            team: service.and_then(|service| service.team.clone()),
+            line: service.map_or(0, |service| service.line),
+            message,
+        }
+    }
+}
 
 /// Whether a secret of the old policy and one of the new have the same source.
 type SameSecret<'a> = &'a dyn Fn(&str, &str) -> bool;

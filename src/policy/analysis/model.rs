@@ -2,17 +2,16 @@
 //! unknown that is named by its compiled form. Equal names are the same condition.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
-use std::sync::Arc;
 
 use http::Method;
 
 use super::paths::{self, NfaPattern};
 use super::{BudgetExhausted, StepBudget};
 use crate::common::Params;
-use crate::common::limit::Limit;
+
 use crate::policy::{
     Effect, Exception, MatchMode, Policy, RequestPattern, Rule, RuleConditions, RuleGrant,
-    RuleKind, RuleLimits,
+    RuleKind, RuleTerms,
 };
 use crate::protocols::matching::glob::{GLOBSTAR, PARAM, STAR};
 use crate::protocols::matching::params;
@@ -24,8 +23,8 @@ const FILLED: &str = "filled ";
 /// A rule, or the `deny`-style copy of it that decides when its limits apply.
 pub struct RuleModel<'a> {
     pub rule: &'a Rule,
-    /// Empty except in that copy.
-    pub limits: &'a [Arc<Limit>],
+    /// Present only in that copy.
+    pub terms: Option<&'a RuleTerms>,
     /// Equal for rules that behave the same, provided that services of the same name do.
     pub fingerprint: String,
     /// The rule's own conditions, and then each entry of `unless`.
@@ -75,11 +74,10 @@ struct ClauseMatch<'a> {
 /// For each of the policy's rules, its model and that of its limits.
 pub fn models<'a>(policy: &'a Policy, samples: &Params) -> Vec<Vec<RuleModel<'a>>> {
     let of_rule = |rule: &'a Rule| {
-        let for_limits = rule.limited.as_deref();
-        let for_limits =
-            for_limits.map(|RuleLimits { when, limits }| RuleModel::new(when, limits, samples));
-        let own = RuleModel::new(rule, &[], samples);
-        [own].into_iter().chain(for_limits).collect()
+        let terms = rule.terms.as_deref();
+        let for_terms = terms.map(|it| RuleModel::new(&it.when, terms, samples));
+        let own = RuleModel::new(rule, None, samples);
+        [own].into_iter().chain(for_terms).collect()
     };
     policy.rules.iter().map(of_rule).collect()
 }
@@ -256,12 +254,12 @@ pub fn implies(narrow: &str, wide: &str) -> bool {
 }
 
 impl<'a> RuleModel<'a> {
-    fn new(rule: &'a Rule, limits: &'a [Arc<Limit>], samples: &Params) -> Self {
+    fn new(rule: &'a Rule, terms: Option<&'a RuleTerms>, samples: &Params) -> Self {
         let Rule {
             name: _,
             location: _,
             message: _,
-            limited: _,
+            terms: _,
             as_allow: _,
             service,
             request,
@@ -279,10 +277,17 @@ impl<'a> RuleModel<'a> {
             Clause::new(request.as_ref(), conditions, mode, samples)
         });
         let asked = (conditions.body.as_ref()).filter(|_| effect.kind() == RuleKind::Ask);
-        let fingerprint = (&service.name, request, conditions, unless, effect, limits);
+        let demands = terms.map(
+            |RuleTerms {
+                 when: _,
+                 limits,
+                 decider,
+             }| (limits, decider),
+        );
+        let fingerprint = (&service.name, request, conditions, unless, effect, demands);
         Self {
             rule,
-            limits,
+            terms,
             fingerprint: format!("{fingerprint:?}"),
             clauses: [own].into_iter().chain(exceptions).collect(),
             cannot_grant: asked.map(|body| format!("cannot grant {body:?}")),
@@ -299,7 +304,7 @@ impl<'a> RuleModel<'a> {
 
     /// `None` for the copy that carries a rule's limits.
     pub fn kind(&self) -> Option<RuleKind> {
-        self.limits.is_empty().then(|| self.rule.effect.kind())
+        self.terms.is_none().then(|| self.rule.effect.kind())
     }
 
     fn takes(&self, method: &Method, websocket: bool) -> bool {

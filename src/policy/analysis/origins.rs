@@ -7,7 +7,7 @@ use ipnet::{IpAdd, IpNet};
 
 use crate::common::{ANONYMOUS, Host, Origin, Params, Scheme};
 use crate::policy::decide::CallerPolicy;
-use crate::policy::{Caller, LabelPattern, Policy};
+use crate::policy::{LabelPattern, Policy};
 
 /// A host's verdict depends only on its name, its parent and its nearest listed ancestor. So it is
 /// enough to try each listed name, and names one and two unlisted labels under each wildcard.
@@ -127,9 +127,9 @@ pub fn rules_at(view: CallerPolicy, origin: &Origin) -> Option<Vec<usize>> {
 }
 
 pub fn role_names(policy: &Policy) -> Vec<&str> {
-    match policy.roles() {
-        [] => vec![ANONYMOUS],
-        roles => roles.iter().map(|role| &*role.name).collect(),
+    match policy.is_anonymous() {
+        true => vec![ANONYMOUS],
+        false => policy.roles().iter().map(|role| &*role.name).collect(),
     }
 }
 
@@ -139,13 +139,4 @@ pub fn sample_params(policies: &[&Policy]) -> Params {
     let names = roles.flat_map(|role| &role.params);
     let sample = |name: &String| (name.clone(), format!("my-{name}"));
     names.map(sample).collect()
-}
-
-pub fn caller<'a>(role: &'a str, params: &'a Params) -> Caller<'a> {
-    let marks = &[];
-    Caller {
-        role,
-        params,
-        marks,
-    }
 }

@@ -8,7 +8,7 @@ use super::model::{RequestClass, RuleMatch};
 use crate::common::limit::Limit;
 use crate::common::{Origin, Target};
 use crate::policy::decide::CallerPolicy;
-use crate::policy::{Auth, ConnectDecision, Decision, Permit, RuleKind, Service};
+use crate::policy::{Auth, ConnectDecision, Decider, Decision, Permit, RuleKind, Service};
 use crate::protocols::BufferedBody;
 use crate::protocols::postgres::DatabaseTarget;
 
@@ -27,6 +27,9 @@ pub struct PolicyOutcome {
     pub service: Option<Arc<Service>>,
     pub auth: Auth,
     pub limits: Vec<Arc<Limit>>,
+    pub deciders: Vec<Arc<Decider>>,
+    /// It goes out with no rule.
+    pub is_observed: bool,
 }
 
 impl PolicyOutcome {
@@ -37,6 +40,8 @@ impl PolicyOutcome {
             service: None,
             auth: Auth::None,
             limits: Vec::new(),
+            deciders: Vec::new(),
+            is_observed: false,
         }
     }
 
@@ -51,7 +56,7 @@ impl PolicyOutcome {
         let headers = HeaderMap::new();
         let body = BufferedBody::new(&headers, &[], 0);
         let target = Target::from_url(method.as_str(), url, &headers);
-        match target.and_then(|target| view.decide(&target, &headers, Some(&body), None)) {
+        match target.and_then(|target| view.decide(&target, &headers, Some(&body), &[])) {
             Ok(Decision::Permit(permit)) => Self::of(AccessLevel::Allow, permit),
             Ok(Decision::Ask(ask)) => Self::of(AccessLevel::Ask, ask.permit),
             Err(refusal) => Self::denied(refusal.rule().map(Arc::from)),
@@ -100,13 +105,17 @@ impl PolicyOutcome {
             Auth::Inject if matches!(case.method.as_str(), "TRACE" | "TRACK") => Auth::None,
             auth => auth,
         };
-        let limits = of_kind(None).flat_map(|hit| hit.model.limits);
-        outcome.limits.extend(limits.cloned());
+        for terms in of_kind(None).filter_map(|hit| hit.model.terms) {
+            outcome.limits.extend_from_slice(&terms.limits);
+            outcome.deciders.extend(terms.decider.clone());
+        }
         outcome
     }
 
-    fn of(level: AccessLevel, permit: Permit) -> Self {
+    pub fn of(level: AccessLevel, permit: Permit) -> Self {
         Self {
+            is_observed: permit.is_observed(),
+            deciders: permit.deciders.into(),
             level,
             rule: permit.rule,
             service: permit.service,
@@ -119,7 +128,7 @@ impl PolicyOutcome {
         match self.level {
             AccessLevel::Deny => "deny",
             AccessLevel::Ask => "ask",
-            AccessLevel::Allow if self.service.is_none() => "observe",
+            AccessLevel::Allow if self.is_observed => "observe",
             AccessLevel::Allow => "allow",
             AccessLevel::Tunnel => "tunnel",
         }

@@ -14,6 +14,8 @@ pub struct PolicyPair<'a> {
     pub old: &'a Policy,
     pub new: &'a Policy,
     pub same_secret: SameSecret<'a>,
+    /// `old` is a boundary, so only what it refuses counts.
+    pub only_refusals: bool,
 }
 
 /// One way in which the new policy is more open.
@@ -46,6 +48,8 @@ impl PolicyPair<'_> {
             rules: _,
             roles: _,
             blocked: _,
+            // The caller compares these, each as a policy.
+            boundaries: _,
             // Indexes and flags that are computed from the four fields above.
             by_role: _,
             anonymous_index: _,
@@ -54,10 +58,13 @@ impl PolicyPair<'_> {
             secrets: _,
             after_services: _,
             reads_bodies: _,
+            sets_prices: _,
             has_service_checks: _,
             settings:
                 PolicySettings {
                     unmatched: _,
+                    is_anonymous: _,
+                    deciders,
                     approvals,
                     prices,
                     canaries,
@@ -71,7 +78,10 @@ impl PolicyPair<'_> {
             *approvals != old.approvals || hook_secrets.any(|name| !(self.same_secret)(name, name));
         let prices_differ = format!("{prices:?}") != format!("{:?}", old.prices);
         let lost_canary = !old.canaries.iter().all(is_kept);
+        let moved_decider = (deciders.iter().filter(|it| old.deciders.contains(it)))
+            .any(|it| !(self.same_secret)(&it.url, &it.url));
         present([
+            moved_decider.then_some(maybe("a decider's URL has another source")),
             approvals_differ.then_some(maybe("`approvals` or the source of its secrets differs")),
             prices_differ.then_some(maybe(
                 "`prices` differs, so a limit on spend may last longer",
@@ -84,7 +94,7 @@ impl PolicyPair<'_> {
         let (old, new) = match (self.old.role(name), self.new.role(name)) {
             (Some(old), Some(new)) => (old, new),
             (None, Some(_)) => return vec![sure("the role is new")],
-            _ if self.old.roles.is_empty() => return Vec::new(),
+            _ if self.old.is_anonymous() => return Vec::new(),
             _ => return vec![sure("`roles` is gone, so a client needs no identity")],
         };
         let Role {
@@ -92,6 +102,9 @@ impl PolicyPair<'_> {
             // Compared request by request.
             services: _,
             limits: _,
+            is_enforced: _,
+            team: _,
+            children,
             params,
             lifetime,
             identify,
@@ -109,6 +122,7 @@ impl PolicyPair<'_> {
         let lasts_longer = (old.lifetime).is_some_and(|old| lifetime.is_none_or(|new| new > old));
         present([
             has_new_entry.then_some(maybe("`identify` has a new or changed entry")),
+            has_extra(children, &old.children).then_some(sure("`children` has a new role")),
             lasts_longer.then_some(maybe("`lifetime` is longer")),
             has_extra(&old.params, params).then_some(maybe("a parameter is no longer needed")),
         ])
@@ -118,17 +132,28 @@ impl PolicyPair<'_> {
         if new.level == AccessLevel::Deny {
             return Vec::new();
         }
+        if self.only_refusals {
+            let is_refused = old.level == AccessLevel::Deny
+                || (new.level == AccessLevel::Tunnel && old.level != AccessLevel::Tunnel);
+            return present([is_refused.then_some(sure("it is refused"))]);
+        }
         if new.level > old.level {
             return vec![sure(match (old.level, new.level) {
                 (_, AccessLevel::Tunnel) => "a tunnel opens, in which no rule applies",
                 (AccessLevel::Ask, _) => "nobody is asked any more",
                 (_, AccessLevel::Ask) => "a person can now let this through",
+                _ if new.is_observed && new.service.is_some() => "it is not enforced",
                 _ => "newly allowed",
             })];
         }
         let becomes = |auth| new.auth == auth && old.auth != auth;
         let looser_limits = is_looser(&old.limits, &new.limits);
+        let has_certificate = (new.service.iter()).any(|it| it.upstream.client.is_some());
         let mut reasons = present([
+            has_extra(&old.deciders, &new.deciders)
+                .then_some(sure("a decider is no longer asked, or has other settings")),
+            (old.is_observed && !new.is_observed && has_certificate)
+                .then_some(sure("a client certificate is newly shown")),
             becomes(Auth::Inject).then_some(sure("a secret is newly attached")),
             becomes(Auth::Keep).then_some(sure("the sandbox's own credentials newly pass")),
             looser_limits.then_some(maybe("a limit is higher, gone or counted afresh")),
@@ -151,7 +176,11 @@ impl PolicyPair<'_> {
     pub fn of_service(self, old: &Service, new: &Service, injects: bool) -> Vec<WideningReason> {
         let Service {
             index: _,
+            team: _,
+            line: _,
             // Compared request by request.
+            is_enforced: _,
+            auth_without_rule: _,
             hosts: _,
             tunnel: _,
             limits: _,
@@ -230,7 +259,7 @@ impl PolicyPair<'_> {
         let other_meter = old.meter.is_some() && *meter != old.meter;
         let weaker_guard = strength(*leak_guard) < strength(old.leak_guard);
         let other_mark =
-            *name != old.name && (watched.contains(name) || watched.contains(&old.name));
+            *name != old.name && (watched.contains_key(name) || watched.contains_key(&old.name));
         present([
             (injects && !same_source).then_some(sure("the secret has another source")),
             (adds_place || !keeps_places).then_some(other_place),

@@ -25,7 +25,7 @@ pub fn find<'a>(
         model.kind() == Some(RuleKind::Allow)
             && !rule.conditions.is_empty()
             // With limits, the conditions still select which requests are counted.
-            && rule.limited.is_none()
+            && rule.terms.is_none()
     };
     let open = Vec::from_iter(models.iter().map(|&model| (model, is_narrow(model))));
     if !open.iter().any(|(_, is_narrow)| *is_narrow) {

@@ -4,9 +4,10 @@ use http::{HeaderMap, Method};
 
 use super::outcome::{AccessLevel, PolicyOutcome};
 use super::settings::PolicyPair;
-use super::{diff, origins, unused_rules};
+use super::{RuleWarning, diff, unused_rules};
 use crate::common::Target;
 use crate::config::PolicySource;
+use crate::policy::Caller;
 use crate::policy::decide::CallerPolicy;
 use crate::policy::{Auth, Decision, Policy, RuleLocation};
 
@@ -15,7 +16,12 @@ fn load(yaml: &str) -> Policy {
     let secrets = "secrets: { k: { env: K }, l: { env: L } }";
     std::fs::write(&file, format!("{secrets}\n{yaml}")).unwrap();
     let (file, presets) = (Some(file.path().into()), Vec::new());
-    let config = PolicySource { file, presets }.load();
+    let config = PolicySource {
+        file,
+        presets,
+        ..PolicySource::default()
+    }
+    .load();
     config.unwrap_or_else(|e| panic!("{e}\n{yaml}")).policy
 }
 
@@ -121,7 +127,7 @@ fn yaml(genes: &Genes) -> String {
 /// What the decision code makes of every small request. They cover each class of `yaml`'s policies.
 fn outcomes(policy: &Policy) -> Vec<PolicyOutcome> {
     let params = Default::default();
-    let view = CallerPolicy::new(policy, origins::caller("", &params)).ok();
+    let view = CallerPolicy::new(policy, Caller::new("", &params)).ok();
     let mut paths = vec!["/".to_owned()];
     for first in ["a", "A", "b", "B", "ax", "Ax", "x"] {
         let rests = [
@@ -156,6 +162,7 @@ fn diff_agrees_with_brute_force() {
             old,
             new,
             same_secret: &|old, new| old == new,
+            only_refusals: false,
         };
         let both = outcomes(old).into_iter().zip(outcomes(new));
         let reasons = Vec::from_iter(both.flat_map(|(old, new)| pair.of_request(&old, &new)));
@@ -172,7 +179,7 @@ fn diff_agrees_with_brute_force() {
 /// The verdict on each request that stands for several, by rank, and whether it gets the secret.
 fn compound_outcomes(policy: &Policy) -> Vec<(u8, bool)> {
     let params = Default::default();
-    let view = CallerPolicy::new(policy, origins::caller("", &params)).unwrap();
+    let view = CallerPolicy::new(policy, Caller::new("", &params)).unwrap();
     let mut all = Vec::new();
     for path in
         "/a /a/x /a/x%2Fy /a%2Fb /a;x /a/x;y/b /a/%3Fx/b /a/x%2Fy%2Fb /a//b /ax%2Fb".split(' ')
@@ -186,7 +193,7 @@ fn compound_outcomes(policy: &Policy) -> Vec<(u8, bool)> {
             let mut headers = HeaderMap::new();
             headers.insert("x-http-method-override", other.parse().unwrap());
             let target = Target::from_url(method, &format!("https://a.test{path}"), &headers);
-            all.push(match view.decide(&target.unwrap(), &headers, None, None) {
+            all.push(match view.decide(&target.unwrap(), &headers, None, &[]) {
                 Ok(Decision::Permit(permit)) => (2, permit.auth == Auth::Inject),
                 Ok(Decision::Ask(ask)) => (1, ask.permit.auth == Auth::Inject),
                 Err(_) => (0, false),
@@ -256,7 +263,7 @@ fn unused_rules_agree_with_brute_force() {
             let decides = |o: &PolicyOutcome| {
                 o.level > AccessLevel::Deny && o.rule == Some(rule.name.clone())
             };
-            let is_unused = (unused.iter()).any(|it| rule.location == RuleLocation::Line(it.0));
+            let is_unused = (unused.iter()).any(|it| rule.location == RuleLocation::Line(it.line));
             let is_used = outcomes.iter().any(decides);
             assert_eq!(is_unused, !is_used, "{}\n{text}", rule.name);
         }
@@ -286,7 +293,7 @@ fn a_broad_rule_that_shadows_a_narrow_one_is_named() {
     ] {
         let policy = service(&format!("allow: [{narrow}, {broad}]"));
         let warnings = unused_rules(&policy);
-        let named = |(_, why): &(_, String)| why.contains("`a.allow[1]` swallows `a.allow[0]`");
+        let named = |it: &RuleWarning| it.message.contains("`a.allow[1]` swallows `a.allow[0]`");
         assert_eq!(warnings.iter().any(named), warns, "{narrow}, {broad}");
     }
 }

@@ -3,17 +3,17 @@
 use std::collections::{HashMap, HashSet};
 
 use super::model::{self, RequestClass, RuleMatch, RuleModel};
-use super::origins::{self, caller};
+use super::origins;
 use super::shadowed::{self, ShadowedRules};
-use super::{BudgetExhausted, StepBudget};
+use super::{BudgetExhausted, RuleWarning, StepBudget};
 use crate::policy::decide::CallerPolicy;
-use crate::policy::{Policy, RuleKind, RuleLocation};
+use crate::policy::{Caller, Policy, RuleKind, RuleLocation};
 
 const STEPS: usize = 20_000_000;
 
-/// Each such rule's line number, with a warning. Empty if the budget runs out.
+/// A warning for each such rule. Empty if the budget runs out.
 /// Services that no role has are skipped, since the loader warns about those.
-pub fn unused_rules(policy: &Policy) -> Vec<(u32, String)> {
+pub fn unused_rules(policy: &Policy) -> Vec<RuleWarning> {
     let mut usage = RuleUsage::default();
     if usage.collect(policy, &mut StepBudget(STEPS)).is_err() {
         return Vec::new();
@@ -23,7 +23,7 @@ pub fn unused_rules(policy: &Policy) -> Vec<(u32, String)> {
     let in_roles: HashSet<_> = services.map(|service| service.index).collect();
     let mut reported = HashSet::new();
     let unused = policy.rules.iter().filter_map(|rule| {
-        let (RuleLocation::Line(line), name) = (rule.location, &*rule.name) else {
+        let (RuleLocation::Line(_), name) = (rule.location, &*rule.name) else {
             return None;
         };
         if usage.applies.contains(name) || !in_roles.contains(&rule.service.index) {
@@ -34,14 +34,15 @@ pub fn unused_rules(policy: &Policy) -> Vec<(u32, String)> {
             None if usage.reached.contains(name) => "it matches no request".to_owned(),
             None => "its hosts are blocked".to_owned(),
         };
-        (reported.insert(name)).then(|| (line, format!("the rule `{name}` can never apply: {why}")))
+        let message = format!("the rule `{name}` can never apply: {why}");
+        (reported.insert(name)).then(|| RuleWarning::on_rule(rule, message))
     });
     let mut warnings: Vec<_> = unused.collect();
     let shadowed = usage.shadowed.values();
     for (narrow, broad) in shadowed.filter(|(narrow, _)| !reported.contains(&*narrow.name)) {
-        let ((RuleLocation::Line(line), _) | (_, RuleLocation::Line(line))) =
-            (broad.location, narrow.location)
-        else {
+        let is_written =
+            |rule: &&&crate::policy::Rule| matches!(rule.location, RuleLocation::Line(_));
+        let Some(written) = [broad, narrow].into_iter().find(is_written) else {
             continue;
         };
         let (broad, narrow) = (&broad.name, &narrow.name);
@@ -49,7 +50,7 @@ pub fn unused_rules(policy: &Policy) -> Vec<(u32, String)> {
             "the rule `{broad}` swallows `{narrow}`: it allows the same requests without that \
              rule's conditions; remove it, or give it the conditions too"
         );
-        warnings.push((line, why));
+        warnings.push(RuleWarning::on_rule(written, why));
     }
     warnings
 }
@@ -79,10 +80,11 @@ impl<'a> RuleUsage<'a> {
         }
         let mut seen = HashSet::new();
         for role in origins::role_names(policy) {
-            let Ok(view) = CallerPolicy::new(policy, caller(role, &params)) else {
+            let Ok(view) = CallerPolicy::new(policy, Caller::new(role, &params)) else {
                 continue;
             };
-            for origin in (hosts.iter()).flat_map(|host| origins::origins(host, &[view])) {
+            let hosts = hosts.iter().filter(|host| !view.refuses_host(host));
+            for origin in hosts.flat_map(|host| origins::origins(host, &[view])) {
                 let rules = origins::rules_at(view, &origin).unwrap_or_default();
                 budget.spend(20 + 8 * rules.len())?;
                 if seen.insert(rules.clone()) {
@@ -105,7 +107,7 @@ impl<'a> RuleUsage<'a> {
         for &model in models {
             let name = model.rule.name.to_string();
             // A redundant `deny` does no harm, and limits count whichever rule decides.
-            if model.kind() == Some(RuleKind::Deny) || model.rule.limited.is_some() {
+            if model.kind() == Some(RuleKind::Deny) || model.rule.terms.is_some() {
                 self.applies.insert(name.clone());
             }
             let is_own = matches!(model.rule.location, RuleLocation::Line(_));

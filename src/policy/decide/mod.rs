@@ -1,19 +1,26 @@
 //! From a request to a verdict. `view` finds the caller's services for the host, and `verdict`
 //! applies their rules, through `body` if one reads the body. `service_checks` runs last.
+//! `outer` repeats all that for a sandbox's ancestors and for the boundaries.
 
 mod body;
 mod candidates;
+mod logged;
 mod no_rule;
+mod outer;
 mod postgres;
 mod readings;
 mod remedy;
+mod report_only;
 mod service_checks;
 mod tools;
 mod verdict;
 mod view;
 
+use std::sync::Arc;
+
 use http::HeaderMap;
 
+pub use logged::LoggedVerdict;
 pub use remedy::Remedy;
 pub use view::CallerPolicy;
 
@@ -31,6 +38,10 @@ impl Policy {
     /// Decides a CONNECT.
     pub fn admit(&self, caller: Caller, host: &Host, port: u16) -> ConnectDecision {
         match CallerPolicy::new(self, caller).and_then(|view| view.admit(host, port)) {
+            Ok(ConnectDecision::Tunnel(own)) => {
+                let permit = self.narrow_permit(caller, own, |view| view.allow_tunnel(host, port));
+                permit.map_or_else(ConnectDecision::Refuse, ConnectDecision::Tunnel)
+            }
             Ok(decision) => decision,
             // Clients hide the body of a failed CONNECT, so refuse the requests inside it instead.
             Err(_) if matches!(port, 80 | 443) => ConnectDecision::Inspect,
@@ -45,13 +56,29 @@ impl Policy {
         target: &Target,
         headers: &HeaderMap,
     ) -> Option<BodyNeed> {
-        let may_check = self.has_service_checks && service_checks::may_need_body(target, headers);
-        if !self.reads_bodies && !may_check {
+        if caller.ancestors.is_empty()
+            && self.boundaries.is_empty()
+            && !self.may_read(target, headers)
+        {
             return None;
         }
-        let view = CallerPolicy::new(self, caller).ok()?;
-        let of_rules = view.with_candidates(target, headers, |rules| rules.need(target));
-        of_rules.or_else(|| may_check.then(|| view.need_of_service(target, headers))?)
+        let needs = self
+            .views(caller)
+            .filter_map(|view| view.need(target, headers));
+        needs.min_by_key(|need| match *need {
+            BodyNeed::Whole { max } => (0, max),
+            BodyNeed::GitCommands { max } => (1, max),
+        })
+    }
+
+    fn may_read(&self, target: &Target, headers: &HeaderMap) -> bool {
+        self.reads_bodies
+            || (self.has_service_checks && service_checks::may_need_body(target, headers))
+    }
+
+    /// Whether the caller's role, an ancestor's or a boundary refuses every request to this host.
+    pub fn refuses_host(&self, caller: Caller, host: &Host) -> bool {
+        self.views(caller).any(|view| view.refuses_host(host))
     }
 
     /// A request whose body is needed but not given is refused.
@@ -62,26 +89,31 @@ impl Policy {
         headers: &HeaderMap,
         body: Option<&BufferedBody>,
     ) -> Result<Decision, Refusal> {
-        CallerPolicy::new(self, caller)?.decide(target, headers, body, None)
+        self.judge_again(caller, target, headers, body, &[])
     }
 
-    /// Judges a request that the service `earlier` has already allowed. The body is needed only if a
-    /// rule reads it, or the service's settings have become stricter.
+    /// Judges a request that the services `earlier` have already allowed. The body is needed only if
+    /// a rule reads it, or a service's settings have become stricter.
     pub fn judge_again(
         &self,
         caller: Caller,
         target: &Target,
         headers: &HeaderMap,
         body: Option<&BufferedBody>,
-        earlier: &Service,
+        earlier: &[Arc<Service>],
     ) -> Result<Decision, Refusal> {
-        CallerPolicy::new(self, caller)?.decide(target, headers, body, Some(earlier))
+        self.decide_in_each_view(caller, target.origin(), |view| {
+            view.decide(target, headers, body, earlier)
+        })
     }
 
     /// Whether a rule reads the body, so that it must be kept for `judge_again`.
     pub fn rules_read_body(&self, caller: Caller, target: &Target, headers: &HeaderMap) -> bool {
-        let reads = |view: CallerPolicy| view.with_candidates(target, headers, |_| Some(()));
-        self.reads_bodies && CallerPolicy::new(self, caller).is_ok_and(|view| reads(view).is_some())
+        (self.and_boundaries()).any(|policy| policy.reads_bodies)
+            && (self.views(caller)).any(|view| {
+                view.with_candidates(target, headers, |_| Some(()))
+                    .is_some()
+            })
     }
 
     /// The protocol that rules read this request as, which gives its refusal its form.
@@ -91,12 +123,26 @@ impl Policy {
         target: &Target,
         headers: &HeaderMap,
     ) -> Option<Protocol> {
-        let view = CallerPolicy::new(self, caller).ok()?;
-        view.protocol(target, headers)
+        (self.views(caller)).find_map(|view| view.protocol(target, headers))
     }
 }
 
 impl CallerPolicy<'_> {
+    fn need(self, target: &Target, headers: &HeaderMap) -> Option<BodyNeed> {
+        self.policy.may_read(target, headers).then_some(())?;
+        let of_rules = self.with_candidates(target, headers, |rules| rules.need(target));
+        of_rules.or_else(|| self.need_of_service(target, headers))
+    }
+
+    pub fn allow_tunnel(self, host: &Host, port: u16) -> Result<Permit, Refusal> {
+        match self.admit(host, port)? {
+            ConnectDecision::Tunnel(permit) => Ok(permit),
+            _ => Err(Refusal::NoRule {
+                service: None,
+                why: format!("the policy has no opaque tunnel to {host}:{port}").into(),
+            }),
+        }
+    }
     pub fn admit(self, host: &Host, port: u16) -> Result<ConnectDecision, Refusal> {
         self.policy.check_blocks(host)?;
         let service = (self.host_entries(host))
@@ -108,26 +154,26 @@ impl CallerPolicy<'_> {
                 Ok(ConnectDecision::Tunnel(self.permit_for(Some(service))))
             }
             Some(service) if service.postgres.is_some() => Ok(ConnectDecision::Postgres),
-            None if self.unmatched(host) == Unmatched::Deny => {
+            None if self.unmatched(host) == Unmatched::Deny && !self.observes_unlisted(host) => {
                 Err(self.unlisted_refusal(host, &format!("{host}:{port}")))
             }
             _ => Ok(ConnectDecision::Inspect),
         }
     }
 
-    /// `earlier` is the service whose checks the body has already passed, if any.
+    /// `earlier` are the services whose checks the body has already passed.
     pub fn decide(
         self,
         target: &Target,
         headers: &HeaderMap,
         body: Option<&BufferedBody>,
-        earlier: Option<&Service>,
+        earlier: &[Arc<Service>],
     ) -> Result<Decision, Refusal> {
-        let decision = self.decide_by_rules(target, headers, body)?;
+        let decision = self.decide_or_observe(target, headers, body)?;
         if self.policy.has_service_checks
             && let Some(service) = decision.permit().service()
-            && earlier
-                .is_none_or(|earlier| service_checks::has_stricter_body_checks(service, earlier))
+            && (earlier.iter())
+                .all(|earlier| service_checks::has_stricter_body_checks(service, earlier))
         {
             let checks = ServiceChecks {
                 policy: self.policy,
@@ -143,7 +189,9 @@ impl CallerPolicy<'_> {
 
     /// What the service's checks need of a body that no rule reads.
     fn need_of_service(self, target: &Target, headers: &HeaderMap) -> Option<BodyNeed> {
-        let decision = self.decide_by_rules(target, headers, None).ok()?;
+        (self.policy.has_service_checks && service_checks::may_need_body(target, headers))
+            .then_some(())?;
+        let decision = self.decide_or_observe(target, headers, None).ok()?;
         let service = decision.permit().service()?;
         let max = service.max_body;
         service_checks::needs_body(service, target, headers).then_some(BodyNeed::Whole { max })
@@ -176,6 +224,7 @@ impl CallerPolicy<'_> {
                 },
                 message: None,
                 plain: true,
+                outer_rules: Vec::new(),
             })),
         }
     }

@@ -17,7 +17,8 @@ impl Policy {
         caller: Caller,
         target: &DatabaseTarget,
     ) -> Result<Permit, Refusal> {
-        CallerPolicy::new(self, caller)?.decide_database(target)
+        let own = CallerPolicy::new(self, caller)?.decide_database(target)?;
+        self.narrow_permit(caller, own, |view| view.allow_database(target))
     }
 
     /// Finds a database by its name alone, for a client that cannot say which host it wants. The
@@ -46,6 +47,10 @@ impl Policy {
 }
 
 impl CallerPolicy<'_> {
+    /// For an ancestor or a boundary, whose tunnel to the server lets any session out.
+    pub fn allow_database(self, target: &DatabaseTarget) -> Result<Permit, Refusal> {
+        (self.allow_tunnel(&target.host, target.port)).or_else(|_| self.decide_database(target))
+    }
     pub fn decide_database(self, target: &DatabaseTarget) -> Result<Permit, Refusal> {
         let DatabaseTarget { host, port, .. } = target;
         self.policy.check_blocks(host)?;

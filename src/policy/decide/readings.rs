@@ -53,7 +53,9 @@ impl CallerPolicy<'_> {
         let mut permit = self.allow_by_head(&target.each_reading().next()?, headers)?;
         for reading in readings_for(target, &permit).skip(1) {
             let other = self.allow_by_head(&reading, headers);
-            for limit in other.filter(|it| has_same_terms(it, &permit))?.limits {
+            let other = other.filter(|it| has_same_terms(it, &permit))?;
+            other.deciders.iter().for_each(|it| permit.add_decider(it));
+            for limit in other.limits {
                 if !permit.limits.iter().any(|it| Arc::ptr_eq(it, &limit)) {
                     permit.limits.push(limit);
                 }

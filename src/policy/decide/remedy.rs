@@ -102,7 +102,9 @@ impl Policy {
         let (any, named): (Vec<_>, Vec<_>) =
             entries.partition(|(_, it)| it.names == NamePattern::All);
         let (service, any) = *any.first().filter(|_| named.is_empty())?;
-        let other = (self.services_listing(host)).find(|other| other.hosts != service.hosts)?;
+        let team = self.role(role).map_or(&None, |role| &role.team);
+        let other = (self.services_listing(host))
+            .find(|other| other.is_visible_to(team) && other.hosts != service.hosts)?;
         let names = NamePattern::Exact(host.clone());
         Some(format!(
             "`{any}` leaves out the hosts that other services list, and `{}` lists this one. To \

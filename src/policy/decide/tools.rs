@@ -22,10 +22,7 @@ impl Evaluation<'_> {
         };
         if facts.target.method() == Method::GET {
             // A list on a GET's event stream was requested by a POST, perhaps to another path.
-            let rules = &self.view.policy.rules;
-            let first = rules.partition_point(|rule| rule.service.index < service.index);
-            let own = (rules.iter().skip(first)).take_while(|r| r.service.index == service.index);
-            for rule in own {
+            for rule in self.view.policy.rules_of(service) {
                 let is_about_tools = rule.body_conditions().any(BodyCondition::is_about_tools);
                 if (is_about_tools && rule.conditions.matches(facts))
                     || (!rule.reads_body() && rule.matches(&Method::POST, facts))
@@ -37,7 +34,11 @@ impl Evaluation<'_> {
         } else {
             candidates.0.iter().for_each(|c| add(c.rule, &c.exceptions));
         }
+        if self.view.is_report_only(&self.groups) {
+            granted.push(None);
+        }
         ToolFilter {
+            others: Vec::new(),
             granted,
             denied,
             params: facts.caller.params.clone(),

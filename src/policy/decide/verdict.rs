@@ -10,7 +10,7 @@ use super::view::Evaluation;
 use crate::common::Refusal;
 use crate::policy::request::RequestFacts;
 use crate::policy::{
-    ApprovalRequired, Auth, Decision, Permit, Rule, RuleGrant, RuleKind, RuleLimits, Service,
+    ApprovalRequired, Auth, Decision, Permit, Rule, RuleGrant, RuleKind, RuleTerms, Service,
 };
 use crate::protocols::{BodyCondition, RequestAction};
 
@@ -123,14 +123,19 @@ impl<'a> RunningVerdict<'a> {
         let mut counted = Vec::new();
         for group in evaluation.groups.iter() {
             let folded = || facts.folded_paths().iter().map(|(text, _)| text.as_str());
-            group.limited.find(folded, |position| {
+            group.terms.find(folded, |position| {
                 let rule = view.policy.rules.get(position);
-                if let Some(RuleLimits { when, limits }) = rule.and_then(|r| r.limited.as_deref())
+                if let Some(RuleTerms {
+                    when,
+                    limits,
+                    decider,
+                }) = rule.and_then(|r| r.terms.as_deref())
                     && !counted.contains(&position)
                     && (facts.methods()).any(|m| Candidate::new(when, m, facts).is_some_and(counts))
                 {
                     counted.push(position);
                     permit.limits.extend_from_slice(limits);
+                    decider.iter().for_each(|it| permit.add_decider(it));
                 }
                 false
             });
@@ -158,6 +163,7 @@ impl<'a> RunningVerdict<'a> {
             permit,
             message,
             plain,
+            outer_rules: Vec::new(),
         })
     }
 }

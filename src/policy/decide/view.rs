@@ -7,7 +7,7 @@ use http::HeaderMap;
 use crate::common::{Host, Origin, Refusal, Target};
 use crate::policy::lookup::hosts::{HostEntry, HostIndex, ServiceGroup, ServiceGroups};
 use crate::policy::request::RequestFacts;
-use crate::policy::{Auth, Caller, Permit, Policy, Role, Rule, RuleKind, Service, Unmatched};
+use crate::policy::{Auth, Caller, Permit, Policy, Role, Rule, RuleKind, Service, Team, Unmatched};
 
 #[derive(Clone, Copy)]
 pub struct CallerPolicy<'a> {
@@ -49,12 +49,39 @@ impl<'a> CallerPolicy<'a> {
             service: service.cloned(),
             rule: None,
             auth: Auth::Keep,
+            observed: false,
+            deciders: Box::default(),
+            outer: Box::default(),
             asked: false,
             limits: of_role.chain(of_service).cloned().collect(),
-            watched: service
-                .is_some_and(|service| self.policy.after_services.contains(&service.name)),
+            watched: service.is_some_and(|service| self.is_watched(service)),
             tool_filter: None,
         }
+    }
+
+    fn is_watched(self, service: &Service) -> bool {
+        let mut teams = self
+            .policy
+            .after_services
+            .get(&service.name)
+            .into_iter()
+            .flatten();
+        teams.any(|team| team.is_none() || team == self.team())
+    }
+
+    fn team(self) -> &'a Team {
+        self.role.map_or(&None, |role| &role.team)
+    }
+
+    /// The ids of the service groups that list the name, in the policy file or the caller's team.
+    fn groups_listing(self, host: &Host) -> impl Iterator<Item = usize> {
+        let services = &self.policy.services;
+        let is_visible = move |&id: &usize| {
+            services
+                .get(id)
+                .is_some_and(|it| it.is_visible_to(self.team()))
+        };
+        self.policy.listed_by.get(host).copied().filter(is_visible)
     }
 
     pub fn groups_at(self, origin: &Origin) -> impl Iterator<Item = &'a ServiceGroup> {
@@ -67,15 +94,23 @@ impl<'a> CallerPolicy<'a> {
     /// Every entry of `hosts` that covers the name, whatever its port. A name that one service
     /// lists, in any role, is closed to the lone `**` of another, which would bypass its rules.
     pub fn host_entries(self, host: &Host) -> impl Iterator<Item = &'a HostEntry> {
-        let listed_by = &self.policy.listed_by;
-        let is_open = move |any: &&HostEntry| listed_by.get(host).all(|&id| id == any.services.id);
+        let is_open =
+            move |any: &&HostEntry| self.groups_listing(host).all(|id| id == any.services.id);
         let catch_all = self.host_index.catch_all().iter().filter(is_open);
         self.host_index.get(host).chain(catch_all)
     }
 
+    /// Whether every request to the name is refused, whatever its port and path.
+    pub fn refuses_host(self, host: &Host) -> bool {
+        self.policy.check_blocks(host).is_err()
+            || (self.host_entries(host).next().is_none()
+                && self.unmatched(host) == Unmatched::Deny
+                && !self.observes_unlisted(host))
+    }
+
     /// `unmatched` is only for names that no service lists, in any role or on any port.
     pub fn unmatched(self, host: &Host) -> Unmatched {
-        match self.policy.listed_by.get(host).next() {
+        match self.groups_listing(host).next() {
             None if self.host_index.catch_all().is_empty() => self.policy.settings.unmatched,
             _ => Unmatched::Deny,
         }

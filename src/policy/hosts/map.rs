@@ -10,6 +10,7 @@ use crate::common::Host;
 
 type NameTable<T> = HashMap<Box<str>, Vec<T>>;
 
+#[derive(Clone)]
 pub struct HostMap<T> {
     exact: NameTable<T>,
     one_label_under: NameTable<T>,

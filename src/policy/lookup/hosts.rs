@@ -29,9 +29,11 @@ pub struct ServiceGroup {
     pub allow: RuleIndex,
     pub ask: RuleIndex,
     pub deny: RuleIndex,
-    /// The rules that have limits.
-    pub limited: RuleIndex,
+    /// The rules that have limits or a decider.
+    pub terms: RuleIndex,
     pub reads_bodies: bool,
+    /// Whether any of its services is enforced.
+    pub is_enforced: bool,
 }
 
 /// The groups at one origin. Nearly always there is just one, which costs no allocation.
@@ -80,7 +82,7 @@ impl<'a> HostIndexBuilder<'a> {
         for service in services {
             // A database's service has no rules to share, and so is a group of its own.
             let alone = service.postgres.as_ref().map(|_| service.index);
-            let key = (service.tunnel, alone, &service.hosts);
+            let key = (&service.team, service.tunnel, alone, &service.hosts);
             members.push((*groups.entry(key).or_insert(service.index), Vec::new()));
         }
         for (position, rule) in rules.iter().enumerate() {
@@ -106,6 +108,11 @@ impl<'a> HostIndexBuilder<'a> {
             }
         }
         ids
+    }
+
+    /// A team's file has a size limit of its own, and must not use up another's.
+    pub fn restart_count(&mut self) {
+        self.entries = 0;
     }
 
     pub fn host_index(
@@ -165,8 +172,9 @@ impl<'a> HostIndexBuilder<'a> {
             allow: of_kind(RuleKind::Allow),
             ask: of_kind(RuleKind::Ask),
             deny: of_kind(RuleKind::Deny),
-            limited: index(&|rule| Some(&rule.limited.as_ref()?.when)),
+            terms: index(&|rule| Some(&rule.terms.as_ref()?.when)),
             reads_bodies: all.any(Rule::reads_body),
+            is_enforced: services.iter().any(|service| service.is_enforced),
         });
         Some(self.service_groups.entry(key).or_insert(group).clone())
     }

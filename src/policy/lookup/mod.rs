@@ -2,5 +2,6 @@
 
 pub mod hosts;
 mod paths;
+mod reach;
 pub mod roles;
 pub mod secrets;

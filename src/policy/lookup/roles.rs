@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use crate::policy::{Identify, JwtRule, Role};
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct RoleIndex {
     by_network: HashMap<IpNet, Vec<Arc<Role>>>,
     network_lengths: BTreeSet<u8>,

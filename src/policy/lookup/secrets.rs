@@ -9,7 +9,7 @@ use crate::policy::{HostMap, NamePattern, Service};
 /// The secrets of all services that list one name or wildcard, on any port or scheme.
 pub type SecretSet = BTreeSet<Arc<str>>;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct SecretSets {
     /// No two are equal, and none is empty.
     pub sets: Vec<SecretSet>,

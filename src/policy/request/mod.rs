@@ -116,17 +116,30 @@ pub struct Caller<'a> {
     pub params: &'a Params,
     /// The services that the sandbox has used. Only those that some `after` names are listed.
     pub marks: &'a [Arc<str>],
+    /// The roles of its ancestors, each of which must allow the request too.
+    pub ancestors: &'a [Arc<str>],
+    /// Ignores `enforce: false`, as the policy's tests do.
+    pub enforces_all: bool,
+}
+
+impl<'a> Caller<'a> {
+    /// A sandbox that is nobody's child and has no marks.
+    pub fn new(role: &'a str, params: &'a Params) -> Self {
+        Self {
+            role,
+            params,
+            marks: &[],
+            ancestors: &[],
+            enforces_all: false,
+        }
+    }
 }
 
 #[cfg(test)]
 impl Caller<'static> {
     pub fn anonymous() -> Self {
         static NONE: Params = Params::new();
-        Self {
-            role: crate::common::ANONYMOUS,
-            params: &NONE,
-            marks: &[],
-        }
+        Self::new(crate::common::ANONYMOUS, &NONE)
     }
 }
 
@@ -134,9 +147,8 @@ impl Caller<'static> {
 impl<'a> From<&'a Sandbox> for Caller<'a> {
     fn from(sandbox: &'a Sandbox) -> Self {
         Self {
-            role: &sandbox.role,
-            params: &sandbox.params,
-            marks: &[],
+            ancestors: sandbox.ancestor_roles(),
+            ..Self::new(&sandbox.role, &sandbox.params)
         }
     }
 }

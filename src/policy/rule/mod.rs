@@ -8,6 +8,7 @@ use http::Method;
 
 pub use conditions::RuleConditions;
 
+use super::Decider;
 use super::request::{RequestFacts, RequestPattern};
 use super::service::{Auth, Service};
 use crate::common::limit::Limit;
@@ -25,17 +26,19 @@ pub struct Rule {
     pub unless: Vec<Exception>,
     pub message: Option<Arc<str>>,
     pub effect: Effect,
-    pub limited: Option<Box<RuleLimits>>,
+    pub terms: Option<Box<RuleTerms>>,
     /// For an `ask` rule: the same rule compiled as an `allow`, so without its doubtful matches.
     pub as_allow: Option<Box<Rule>>,
 }
 
+/// What a rule demands of every request that it matches, whichever rule allows that.
 #[derive(Debug)]
-pub struct RuleLimits {
-    /// The same rule compiled as a `deny`, so that no spelling of a request escapes its limits
+pub struct RuleTerms {
+    /// The same rule compiled as a `deny`, so that no spelling of a request escapes these terms
     /// through a broader `allow`.
     pub when: Rule,
     pub limits: Vec<Arc<Limit>>,
+    pub decider: Option<Arc<Decider>>,
 }
 
 /// Where a rule is written.
@@ -116,6 +119,10 @@ impl Rule {
 
     pub fn body_conditions(&self) -> impl Iterator<Item = &BodyCondition> {
         self.all_conditions().filter_map(RuleConditions::body)
+    }
+
+    pub fn decider(&self) -> Option<&Arc<Decider>> {
+        self.terms.as_ref()?.decider.as_ref()
     }
 
     pub fn reads_body(&self) -> bool {

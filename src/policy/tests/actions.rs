@@ -251,10 +251,10 @@ fn after_waits_for_a_mark() {
         r +billing > POST /x => denied
         r +billing > GET /x => a.allow[0]";
     assert_verdicts(&policy, table);
-    let mark = |request| decide(&policy, request).unwrap().marks().cloned();
+    let mark = |request| decide(&policy, request).unwrap().marks().next().cloned();
     assert_eq!(mark("GET https://b.test/"), Some("billing".into()));
     assert_eq!(mark("GET /x"), None);
     let admission = policy.admit(Caller::anonymous(), &Host::parse("c.test").unwrap(), 22);
-    assert!(matches!(admission, ConnectDecision::Tunnel(permit) if permit.marks().is_some()));
+    assert!(matches!(admission, ConnectDecision::Tunnel(permit) if permit.marks().count() == 1));
     assert!(policy.uses_marks() && !service("allow: GET /").uses_marks());
 }

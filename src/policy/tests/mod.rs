@@ -19,10 +19,7 @@ use crate::protocols::{BufferedBody, testing};
 fn policy(yaml: &str) -> Policy {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, yaml).unwrap();
-    let source = PolicySource {
-        file: Some(file.path().into()),
-        presets: Vec::new(),
-    };
+    let source = PolicySource::of_file(file.path());
     source.load().unwrap_or_else(|e| panic!("{e}")).policy
 }
 
@@ -52,9 +49,8 @@ fn decide(policy: &Policy, request: &str) -> Result<Permit, Refusal> {
         false => url.to_owned(),
     };
     let caller = Caller {
-        role,
-        params,
         marks,
+        ..Caller::new(role, params)
     };
     let decision = if data.is_empty() {
         let target = Target::from_url(method, &url, &headers)?;

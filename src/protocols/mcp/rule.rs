@@ -1,5 +1,7 @@
 //! The `mcp` key of a rule: its syntax, the actions that it matches, and their names in refusals.
 
+use std::sync::Arc;
+
 use schemars::JsonSchema;
 use serde::Deserialize;
 
@@ -115,12 +117,23 @@ pub struct ToolFilter {
     /// For each rule that denies tools whatever their arguments: the tools, and its exceptions.
     pub denied: Vec<(ToolNames, Vec<ToolNames>)>,
     pub params: Params,
+    /// Further filters that a tool must pass.
+    pub others: Vec<Arc<Self>>,
 }
 
 impl ToolFilter {
+    pub fn both(one: Arc<Self>, other: Arc<Self>) -> Self {
+        Self {
+            granted: vec![None],
+            denied: Vec::new(),
+            params: Params::new(),
+            others: vec![one, other],
+        }
+    }
     pub fn may_list(&self, name: &str) -> bool {
         let has = |t: &ToolNames| (t.as_ref()).is_none_or(|t| any_matches(t, name, &self.params));
         self.granted.iter().any(has)
+            && self.others.iter().all(|other| other.may_list(name))
             && !(self.denied.iter()).any(|(tools, except)| has(tools) && !except.iter().any(has))
     }
 }

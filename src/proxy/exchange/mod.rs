@@ -16,6 +16,7 @@ use std::time::Instant;
 use futures_util::task::AtomicWaker;
 use http::{HeaderMap, Method, StatusCode};
 
+use recheck::AppliedChecks;
 pub use upload::Upload;
 
 use super::authenticated::{AuthenticatedSandbox, Subject};
@@ -42,8 +43,7 @@ pub struct Exchange {
     rule: Option<Arc<str>>,
     verdict: AuditVerdict,
     auth: Auth,
-    /// Whether the response marks the sandbox for `after` rules.
-    sets_mark: bool,
+    checks: AppliedChecks,
     /// The generation of the policy that last judged the exchange.
     generation: AtomicU64,
     /// How many marks the sandbox had at that time.
@@ -117,7 +117,7 @@ impl Exchange {
                 AuditVerdict::Allow
             },
             auth: permit.auth(),
-            sets_mark: permit.marks().is_some(),
+            checks: AppliedChecks::of(permit),
             generation: snapshot.generation.into(),
             // Zero, so that a mark that was set since the verdict causes a new one.
             mark_count: AtomicUsize::new(0),

@@ -6,10 +6,36 @@ use std::time::{Duration, Instant};
 
 use super::{AbortReason, Exchange};
 use crate::common::Refusal;
-use crate::policy::{Policy, Service};
+use crate::policy::{Permit, Policy, Service};
 use crate::proxy::Snapshot;
 use crate::proxy::authenticated::{Subject, no_rule};
 use crate::scan::leak::Mode;
+use crate::telemetry::audit::AuditVerdict;
+
+/// What was done to a request as it went out, and cannot be added to a stream that is open.
+pub(super) struct AppliedChecks {
+    outer_services: Box<[Arc<Service>]>,
+    marks: Box<[Arc<str>]>,
+    deciders: Box<[Arc<str>]>,
+    refuses_leaks: bool,
+}
+
+impl AppliedChecks {
+    pub(super) fn of(permit: &Permit) -> Self {
+        Self {
+            outer_services: permit.outer_services().cloned().collect(),
+            marks: permit.marks().cloned().collect(),
+            deciders: (permit.deciders().iter().map(|it| it.name.clone())).collect(),
+            refuses_leaks: (permit.leak_guard()).is_some_and(|(_, mode)| mode == Mode::Refuse),
+        }
+    }
+
+    fn cover(&self, wanted: &Self) -> bool {
+        wanted.marks.len() <= self.marks.len()
+            && wanted.deciders.iter().all(|it| self.deciders.contains(it))
+            && (self.refuses_leaks || !wanted.refuses_leaks)
+    }
+}
 
 impl Exchange {
     /// Checks now whether the exchange may go on, without waiting for the watchdog.
@@ -61,7 +87,8 @@ impl Exchange {
 
     fn judge_again(&self, policy: &Policy) -> Result<(), Refusal> {
         let (sandbox, subject) = (&self.params.sandbox, &self.params.subject);
-        let decision = sandbox.judge(policy, subject, self.service.as_deref())?;
+        let earlier = self.service.iter().chain(&self.checks.outer_services);
+        let decision = sandbox.judge(policy, subject, &Vec::from_iter(earlier.cloned()))?;
         let permit = decision.permit();
         let is_approved = self.params.approval.is_some() && permit.rule() == self.rule.as_ref();
         if permit.was_asked() && !is_approved {
@@ -79,13 +106,13 @@ impl Exchange {
                 "the policy now logs in to this database differently",
             ));
         }
-        // A mark or a leak guard cannot be added to a stream that is already open.
-        let guards = |service: Option<&Arc<Service>>| {
-            service.is_some_and(|service| service.leak_guard == Some(Mode::Refuse))
-        };
-        if permit.marks().is_some() && !self.sets_mark
-            || guards(permit.service()) && !guards(self.service.as_ref())
-        {
+        let has_certificate = (self.service.iter()).any(|it| it.upstream.client.is_some());
+        if has_certificate && permit.is_observed() && self.verdict != AuditVerdict::Observe {
+            return Err(no_rule(
+                "the policy no longer gives it a client certificate",
+            ));
+        }
+        if !self.checks.cover(&AppliedChecks::of(permit)) {
             let why = "the policy now watches such requests, so it must be sent anew";
             return Err(no_rule(why));
         }

@@ -104,7 +104,7 @@ pub async fn accept(
 
 fn has_capacity(gateway: &Gateway) -> bool {
     let (clients, settings) = (&gateway.clients, &gateway.settings);
-    let shared = !gateway.snapshot.load().policy.roles().is_empty();
+    let shared = !gateway.snapshot.load().policy.is_anonymous();
     let evicted = shared && clients.evict_unauthenticated(settings.max_connections.div_ceil(4));
     evicted || clients.len() < settings.max_connections
 }

@@ -97,6 +97,10 @@ impl<'c, P> Identified<'c, P> {
         Self(Box::new(PendingRequest { context, protocol }))
     }
 
+    pub(super) fn protocol(&self) -> &P {
+        &self.0.protocol
+    }
+
     pub(super) fn into_request(self) -> Box<PendingRequest<'c, P>> {
         self.0
     }

@@ -60,18 +60,21 @@ pub async fn request(
             Err(refusal) => refuse(refusal).map(Masked::own),
         };
     }
-    let (format, admitted) = match identify(client, scope, request).await {
-        Ok((format, identified)) => (format, admit(identified).await),
+    let (format, identified) = match identify(client, scope, request).await {
+        Ok(found) => found,
         Err(response) => return response,
     };
-    let response = match admitted {
-        Ok(admitted) => match admitted.record_then(|it| forward(it, interim)).await {
-            Ok(response) => return response,
-            Err((refusal, id)) => format.refuse(&refusal, id),
-        },
-        Err(refused) => boxed_cold(http::refuse(refused, format)).await,
+    if identified.is_internal() {
+        return boxed_cold(answer_internal(identified, format)).await;
+    }
+    let admitted = match admit(identified).await {
+        Ok(admitted) => admitted,
+        Err(refused) => return (boxed_cold(http::refuse(refused, format)).await).map(Masked::own),
     };
-    response.map(Masked::own)
+    match admitted.record_then(|it| forward(it, interim)).await {
+        Ok(response) => response,
+        Err((refusal, id)) => format.refuse(&refusal, id).map(Masked::own),
+    }
 }
 
 /// Opens or refuses an opaque tunnel, which has nothing to strip, inject or mask.
@@ -116,6 +119,20 @@ async fn identify<'c>(
             Err(format.refuse(refusal, id).map(Masked::own))
         }
     }
+}
+
+async fn answer_internal(
+    identified: Identified<'_, HttpRequest>,
+    format: RefusalFormat,
+) -> Response<Masked> {
+    let response = match http::internal::answer(identified).await {
+        Ok(response) => response,
+        Err(mut refused) => {
+            let (refusal, id) = refused.record().await;
+            format.refuse(&refusal, id)
+        }
+    };
+    response.map(Masked::own)
 }
 
 async fn admit<P: PipelineRequest>(

@@ -27,7 +27,8 @@ pub struct Outbound<'c> {
 /// The connections to origins: one pool for each distinct set of upstream settings.
 pub struct OriginPools {
     by_settings: HashMap<UpstreamSettings, Arc<Pool>>,
-    by_service: Vec<Arc<Pool>>,
+    /// For each service: its pool, and one that shows no client certificate.
+    by_service: Vec<[Arc<Pool>; 2]>,
     /// For hosts that no service lists.
     unlisted: Arc<Pool>,
 }
@@ -64,7 +65,7 @@ impl<'c> Outbound<'c> {
         let pool = context.snapshot().pools.get(permit);
         let on_interim = |response| {
             // The sandbox may see nothing of a response before it is marked.
-            if permit.marks().is_none() {
+            if !permit.sets_marks() {
                 interim.mask_and_push(response, &self.filters, exchange);
             }
         };
@@ -82,8 +83,8 @@ impl<'c> Outbound<'c> {
             self.secret.report_rejected();
         }
         // The sandbox is marked for `after` rules before it sees any of the response.
-        if let Some(service) = permit.marks() {
-            boxed_cold(context.sandbox().mark(context.gateway(), service)).await?;
+        if permit.sets_marks() {
+            boxed_cold(context.sandbox().mark(context.gateway(), permit)).await?;
         }
         let (filters, exchange) = (self.filters, exchange.clone());
         Ok(OriginResponse::new(response, connection, filters, exchange))
@@ -97,9 +98,7 @@ pub async fn connect(mut recorded: Recorded<'_, Tunnel>) -> Result<Upgrade, Refu
     let pool = context.snapshot().pools.get(permit);
     let connected = pool.tunnel(exchange.sender(), host, *port).await;
     let origin = connected.map_err(|failure| exchange.upstream_refusal(&failure))?;
-    if let Some(service) = permit.marks() {
-        context.sandbox().mark(context.gateway(), service).await?;
-    }
+    context.sandbox().mark(context.gateway(), permit).await?;
     exchange.record_status(StatusCode::OK);
     let relay = Relay::opaque(origin, exchange.clone());
     Ok(Upgrade::Relay(relay.into()))
@@ -121,9 +120,15 @@ impl OriginPools {
             let entry = by_settings.entry(settings.clone());
             Arc::clone(entry.or_insert_with(|| kept().unwrap_or_else(fresh)))
         };
-        let services = policy.services().iter();
+        let by_service = policy.services().iter().map(|service| {
+            let without_certificate = UpstreamSettings {
+                client: None,
+                ..service.upstream.clone()
+            };
+            [pool(&service.upstream), pool(&without_certificate)]
+        });
         Self {
-            by_service: services.map(|service| pool(&service.upstream)).collect(),
+            by_service: by_service.collect(),
             unlisted: pool(&UpstreamSettings::default()),
             by_settings,
         }
@@ -135,7 +140,10 @@ impl OriginPools {
 
     fn get(&self, permit: &Permit) -> &Arc<Pool> {
         let index = permit.service().map(|service| service.index);
-        let own = index.and_then(|index| self.by_service.get(index));
-        own.unwrap_or(&self.unlisted)
+        match index.and_then(|index| self.by_service.get(index)) {
+            Some([_, without_certificate]) if permit.is_observed() => without_certificate,
+            Some([own, _]) => own,
+            None => &self.unlisted,
+        }
     }
 }

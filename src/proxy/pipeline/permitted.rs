@@ -80,7 +80,7 @@ async fn decide<P: PipelineRequest>(
     let (limits, policy) = (&gateway.limits, context.policy());
     limits.check_suspended(sandbox.sandbox(), policy).await?;
     let subject = protocol.subject(context).await?;
-    let decision = sandbox.judge(policy, &subject, None)?;
+    let decision = sandbox.judge(policy, &subject, &[])?;
     Ok((subject, decision))
 }
 

@@ -79,7 +79,11 @@ pub async fn open(
         return Ok(Handoff::Upgrade(Upgrade::Loopback(stream)));
     }
     let snapshot = gateway.snapshot.load_full();
-    let handoff = match sandbox.judge_connect(&snapshot.policy, host, port) {
+    let decision = match host.as_str() {
+        pipeline::http::internal::HOST => ConnectDecision::Inspect,
+        _ => sandbox.judge_connect(&snapshot.policy, host, port),
+    };
+    let handoff = match decision {
         ConnectDecision::Refuse(refusal) => Err(refusal),
         ConnectDecision::Inspect => {
             (sandbox.admit_interception(gateway, host.as_str())).map(|()| Handoff::Inspect {

@@ -215,7 +215,7 @@ impl Handshake<'_> {
         let (client, snapshot) = (self.client, self.client.gateway.snapshot.load_full());
         let policy = &snapshot.policy;
         let is_known = client.gateway.settings.sandbox.is_some()
-            || policy.roles().is_empty()
+            || policy.is_anonymous()
             || (policy.role_index().roles_at(client.peer.ip()).next()).is_some();
         if self.sandbox.is_none() && is_known {
             self.sandbox = Some(client.authenticate(&snapshot, None).await?);

@@ -78,7 +78,7 @@ async fn inject_all(
     let is_in_body =
         |it: &Injection| matches!(it.inject, Inject::Form { .. } | Inject::Json { .. });
     if injections.iter().any(is_in_body) {
-        let mut buffered = buffer::read(body, BODY_LIMIT, &sandbox.id).await?;
+        let mut buffered = buffer::read(body, BODY_LIMIT, sandbox.family_id()).await?;
         // The sandbox controls how long its body takes, so a lease may have expired meanwhile.
         secrets = keyring.lease_all(&names, sandbox).await?;
         for (injection, secret) in injections.iter().zip(&secrets) {
@@ -99,7 +99,8 @@ async fn inject_all(
             let keys = AwsKeys::from_fields(&secret.lease.fields);
             let keys = keys.ok_or_else(|| unavailable(injection))?;
             let request = Request::from_parts(head.clone(), body);
-            let signed = sigv4::resign(request, target, &keys, service, region, &sandbox.id);
+            let signed =
+                sigv4::resign(request, target, &keys, service, region, sandbox.family_id());
             (*head, body) = signed.await?.into_parts();
         }
     }

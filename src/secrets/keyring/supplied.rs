@@ -114,7 +114,11 @@ impl SecretKeyring {
         entry: &'a SecretEntry,
         sandbox: &Sandbox,
     ) -> Option<&'a SecretName> {
-        let value = |name: &str| self.shared_tokens()?.supplied.get(&sandbox.id, name);
+        let value = |name: &str| {
+            self.shared_tokens()?
+                .supplied
+                .get(sandbox.family_id(), name)
+        };
         entry.supplied.iter().find(|name| value(name).is_none())
     }
 

@@ -105,6 +105,9 @@ mod tests {
                 lifetime: None,
                 identify: vec![Identify::Token { secret }],
                 limits: Vec::new(),
+                team: None,
+                children: Vec::new(),
+                is_enforced: true,
             })
         };
         StaticTokens::new(&names.iter().map(role).collect::<Vec<_>>())

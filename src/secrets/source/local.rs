@@ -48,7 +48,9 @@ pub struct FileSource {
 
 impl LocalSources {
     pub fn new(specs: &SecretSpecs, policy: &Policy) -> Self {
-        let placeholders: HashSet<_> = (policy.services().iter().flat_map(|s| &s.placeholders))
+        // A team's placeholder must not disable, and so confirm a guess at, another's secret.
+        let own = policy.services().iter().filter(|it| it.team.is_none());
+        let placeholders: HashSet<_> = (own.flat_map(|s| &s.placeholders))
             .flat_map(|it| it.env.iter().map(|name| (name.as_str(), it.value.as_str())))
             .collect();
         let mut variables = HashMap::new();

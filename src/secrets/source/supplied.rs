@@ -16,7 +16,8 @@ impl SecretSource for SuppliedSource {
     fn fetch<'a>(&'a self, context: &'a FetchContext<'a>) -> SourceFuture<'a, FetchedSecret> {
         Box::pin(async {
             let shared = self.leases.shared_tokens().context("it needs the store")?;
-            let value = (context.sandbox).and_then(|it| shared.supplied.get(&it.id, &self.name));
+            let value =
+                (context.sandbox).and_then(|it| shared.supplied.get(it.family_id(), &self.name));
             let value = value.context("the sandbox was created without it")?;
             let value = value.context("it was supplied under another `lease-key`")?;
             Ok(FetchedSecret::new(

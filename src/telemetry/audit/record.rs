@@ -6,6 +6,8 @@ use std::time::SystemTime;
 
 use serde::{Serialize, Serializer};
 
+use crate::common::Labels;
+
 /// Longer paths are truncated to this many bytes.
 pub const MAX_PATH: usize = 512;
 
@@ -43,6 +45,8 @@ pub struct RequestRecord<'a> {
     pub approval: Option<&'a str>,
     /// The path of the client's executable, under `run`.
     pub program: Option<&'a str>,
+    pub labels: Option<&'a Labels>,
+    pub parent_id: Option<&'a str>,
 }
 
 pub struct ResponseRecord<'a> {
@@ -137,6 +141,7 @@ impl FieldValue for bool {}
 impl FieldValue for u16 {}
 impl FieldValue for u64 {}
 impl FieldValue for f64 {}
+impl FieldValue for &Labels {}
 
 impl FieldValue for &str {
     fn write_value(&self, out: &mut Vec<u8>) -> serde_json::Result<()> {
@@ -184,7 +189,7 @@ fn quote(out: &mut Vec<u8>, text: &[u8]) {
 }
 
 fields!(RequestRecord: id, sandbox, sandbox_id, role, client, service, method, scheme, host, port, path,
-    verdict, rule, code, secret; approval, program);
+    verdict, rule, code, secret; approval, program, labels, parent_id);
 fields!(ResponseRecord: id, status, bytes_up, bytes_down, duration_ms, masked, code; tokens, spend, unsearched);
 fields!(StatementRecord: id, sandbox, sandbox_id, role, service, database, kind; sql, length, name,
     portal, function, user, settings);

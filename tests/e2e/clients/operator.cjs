@@ -78,20 +78,42 @@ async function demo(page) {
   await rowWith(page, "/v1/refunds").getByText("200", { exact: true }).waitFor();
 }
 
+async function singleSignOn(page) {
+  await button(page, "Continue with single sign-on").click();
+  await page.locator("[name=login]").fill("payments-lead");
+  await page.locator("[name=password]").fill("any");
+  await button(page, "Sign-in").click();
+  await button(page, "Continue").click();
+
+  await rowWith(page, "/v1/of-payments").waitFor();
+  assert.ok(!page.url().includes("code="));
+  assert.equal(await page.locator("#operator").textContent(), "oidc:payments-lead");
+  assert.equal(await page.locator("#requests tr").count(), 1);
+  await visit(page, "Sandboxes");
+  await rowWith(page, "payments-job").waitFor();
+  assert.equal(await page.getByText("search-job").count(), 0);
+  await button(page, "Revoke…").click();
+  await button(page.getByRole("dialog"), "Revoke").click();
+  await page.getByText("No sandboxes yet").waitFor();
+}
+
 async function main() {
   const executablePath = execFileSync("sh", ["-c", "command -v chromium"]).toString().trim();
-  const browser = await chromium.launch({ executablePath, args: ["--disable-gpu"] });
+  // The issuer's certificate is trusted by its key's hash.
+  const { ISSUER, ISSUER_KEY = "" } = process.env;
+  const args = ["--disable-gpu", `--ignore-certificate-errors-spki-list=${ISSUER_KEY}`];
+  const browser = await chromium.launch({ executablePath, args });
   try {
     const page = await browser.newPage();
     page.setDefaultTimeout(100_000);
     const faults = [];
     page.on("pageerror", (error) => faults.push(error.message));
     page.on("console", (line) => line.type() === "error" && faults.push(line.text()));
-    page.on("request", (sent) => sent.url().startsWith(new URL(url).origin) || faults.push(sent.url()));
+    page.on("request", (sent) => [new URL(url).origin, ISSUER].includes(new URL(sent.url()).origin) || faults.push(sent.url()));
     await page.goto(url);
-    await { shift, demo }[scene](page);
+    await { shift, demo, singleSignOn }[scene](page);
     assert.deepEqual(faults.filter((fault) => !fault.includes("status of 401")), []);
-    assert.deepEqual(await page.context().cookies(), []);
+    assert.deepEqual(await page.context().cookies(url), []);
   } finally {
     await browser.close();
   }

@@ -35,16 +35,19 @@ class Gateway:
         flags: Sequence[Arg] = (),
         within: Sequence[Arg] = (),
         ready: bool = True,
+        files: Mapping[str, object] = {},
+        state: Path | None = None,
     ) -> None:
         """`within` is a wrapper command that execs the gateway, such as `prlimit`.
 
-        Entering waits for /readyz if it is expected to be `ready`.
+        Entering waits for /readyz if it is expected to be `ready`. `files` go beside the policy.
         """
         self._ready = ready
         self.home = Path(tempfile.mkdtemp(prefix="gateway-", dir=folder))
-        self.state = self.home / "state"
-        self._audit_log = self.home / "audit.jsonl"
-        (self.home / "keystile.yaml").write_text(yaml.safe_dump({"version": 1, **policy}))
+        self.state = state or self.home / "state"
+        self._audit_log = (state or self.home) / "audit.jsonl"
+        for name, content in {"keystile.yaml": {"version": 1, **policy}, **files}.items():
+            self.write(name, content)
         argv: list[Arg] = [os.environ["KEYSTILE_BIN"], "serve", "--state-dir", self.state]
         argv += ["--listen", "127.0.0.1:0", "--admin", "127.0.0.1:0"]
         argv += ["--audit-log", self._audit_log, *flags]
@@ -67,6 +70,23 @@ class Gateway:
         assert self.process.status == 0
         assert "panicked" not in self.process.stderr
         assert_no_key(str(self.process) + self._audit_log.read_text())
+
+    def write(self, name: str, content: object) -> None:
+        """Saves text, or anything else as YAML, beside the policy."""
+        path = self.home / name
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(content if isinstance(content, str) else yaml.safe_dump(content))
+
+    def reload(self, name: str, content: object) -> None:
+        """Saves a file, and waits until the gateway has taken it or turned it down."""
+        before = self.metric("policy_reloads_total")
+        self.write(name, content)
+        self.process.until(lambda: self.metric("policy_reloads_total") > before, "a reload")
+
+    def offline(self, *args: Arg) -> Process:
+        """Runs a command that reads only files, and that may fail."""
+        argv: list[Arg] = [os.environ["KEYSTILE_BIN"], *args]
+        return Process(argv, self.home, NAMED_POLICY).finish(check=False)
 
     def command(self, *args: Arg) -> str:
         """Runs another command beside the gateway: same policy and state, but no secrets."""

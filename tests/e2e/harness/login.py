@@ -69,7 +69,7 @@ class Browser:
         except urllib.error.HTTPError as error:
             response = error
         with response:
-            self.url, self.page = response.url, response.read().decode()
+            self.url, self.page = response.url, str(response.read().decode())
         return self.page
 
     def submit(self, **typed: str) -> str:

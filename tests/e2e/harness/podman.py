@@ -86,7 +86,7 @@ class Pod:
             self._make_volume(volume)
 
     def __enter__(self) -> Self:
-        shared = "ipc,net,uts" + (",pid" if self._spec["shareProcessNamespace"] else "")
+        shared = "ipc,net,uts" + (",pid" if self._spec.get("shareProcessNamespace") else "")
         self._podman.run("pod", "create", "--network=none", f"--share={shared}", self._name)
         self._podman.run("pod", "start", self._name)
         infra = self._podman.run("pod", "inspect", "--format={{.InfraContainerID}}", self._name)
@@ -115,6 +115,9 @@ class Pod:
         for source in container.get("envFrom", []):
             variables = self._data[source["configMapRef"]["name"]]
             args += [f"--env={name}={value}" for name, value in variables.items()]
+        for variable in container.get("env", []):
+            # The only `valueFrom` in use is the pod's name.
+            args += [f"--env={variable['name']}={variable.get('value', self._name)}"]
         if "workingDir" in container:
             args += ["--workdir", container["workingDir"]]
         if "command" in container:

@@ -90,10 +90,7 @@ impl Harness {
         let resolver = UdpSocket::bind("127.0.0.1:0").unwrap();
         resolver.set_nonblocking(true).unwrap();
 
-        let source = config::PolicySource {
-            file: Some(path("policy.yaml")),
-            presets: Vec::new(),
-        };
+        let source = config::PolicySource::of_file(path("policy.yaml"));
         let listen = Listen::Address(([127, 0, 0, 1], 0).into());
         let mut options = AppOptions::new(source, path("state"), listen);
         options.dns = Some(resolver.local_addr().unwrap());

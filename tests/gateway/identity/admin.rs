@@ -40,6 +40,14 @@ fn every_described_operation_is_served_and_guarded_as_described() {
             } else {
                 ""
             };
+            if operation["security"] == json!([]) {
+                assert!(path.starts_with("/v1/oidc"), "{line}");
+                let grant = r#"{"code":"c","code_verifier":"v","redirect_uri":"r"}"#;
+                let (status, reply) = call(&gateway, "", &line, grant);
+                let is_off = reply == json!({ "enabled": false }) || status == 404;
+                assert!(is_off, "{line}: {reply}");
+                continue;
+            }
             for token in ["", "wrong", &sandbox_token] {
                 assert_eq!(call(&gateway, token, &line, body).0, 401, "{line}");
             }

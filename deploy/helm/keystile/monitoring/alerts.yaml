@@ -59,7 +59,7 @@ groups:
         for: 5m
         labels: { severity: warning }
         annotations:
-          summary: "The policy on disk is broken; the last good one is in force."
+          summary: "The policy on disk, or a file that it includes, is broken; standard error says what is in force."
       - alert: KeystilePoliciesDiffer
         expr: count by (job) (count by (job, sha256) (keystile_policy_info)) > 1
         for: 15m

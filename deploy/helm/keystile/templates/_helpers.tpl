@@ -11,6 +11,9 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{ include "keystile.selector" . }}
 app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- with .Values.commonLabels }}
+{{ toYaml . }}
+{{- end }}
 {{- end }}
 
 {{- define "keystile.metadata" -}}
@@ -24,14 +27,51 @@ labels: {{- include "keystile.labels" . | nindent 2 }}
 {{- if and .Values.persistence.enabled (not .Values.store.url) }}yes{{ end }}
 {{- end }}
 
+{{- define "keystile.caSecret" -}}
+{{- .Values.ca.secretName | default (printf "%s-ca" (include "keystile.name" .)) }}
+{{- end }}
+
+{{/* Not empty if the gateway signs with a CA on its volume. An upgrade never changes that unasked,
+and `helm template`, which cannot look up a CA that the chart made, would make another each time. */}}
+{{- define "keystile.caFromVolume" -}}
+{{- if .Values.ca.secretName }}
+{{- else if kindIs "bool" .Values.ca.fromVolume }}{{ if .Values.ca.fromVolume }}yes{{ end }}
+{{- else if not (lookup "v1" "ConfigMap" .Release.Namespace "") }}yes
+{{- else if and .Release.IsUpgrade (include "keystile.persistent" .) }}
+{{- $running := lookup "apps/v1" "Deployment" .Release.Namespace (include "keystile.name" .) }}
+{{- if and $running (not (contains "--ca-cert" (toJson $running.spec.template.spec.containers))) }}yes{{ end }}
+{{- end }}
+{{- end }}
+
+{{/* The data of the ConfigMap at /etc/keystile. */}}
+{{- define "keystile.policyFiles" -}}
+{{- $policy := required "policy is required: pass --set-file policy=keystile.yaml" .Values.policy }}
+{{- $files := merge (dict "keystile.yaml" $policy) .Values.files }}
+{{- with .Values.boundary }}{{ $_ := set $files "boundary.yaml" . }}{{ end }}
+{{- toYaml $files }}
+{{- end }}
+
+{{/* What can be told of a policy without the program. The check Job finds the rest. */}}
+{{- define "keystile.checkKeys" -}}
+{{- $known := list "version" "include" "boundary" "deciders" "unmatched" "block" "secrets" "vault" "services" "roles" "approvals" "prices" "canaries" "run" "tests" }}
+{{- $parsed := fromYaml . }}
+{{- range $key, $_ := omit $parsed "Error" }}
+{{- if not (has $key $known) }}
+{{- fail (printf "the policy has the unknown key %q; run `keystile check` on it" $key) }}
+{{- end }}
+{{- end }}
+{{- end }}
+
 {{/* Combinations that would install, and then go wrong. */}}
 {{- define "keystile.check" -}}
 {{- $store := .Values.store }}
-{{- if and (gt (int .Values.replicas) 1) (not (and $store.url .Values.ca.secretName)) }}
-{{- fail "more than one replica needs store.url and ca.secretName: each would otherwise have its own sandboxes, limits and CA" }}
+{{- include "keystile.checkKeys" .Values.policy }}
+{{- include "keystile.checkKeys" .Values.boundary }}
+{{- if and (gt (int .Values.replicas) 1) (not $store.url) }}
+{{- fail "more than one replica needs store.url: each would otherwise have its own sandboxes and limits" }}
 {{- end }}
-{{- if not (or .Values.ca.secretName (include "keystile.persistent" .)) }}
-{{- fail "with store.url or without persistence, set ca.secretName: each restart would otherwise make a new CA" }}
+{{- if and (include "keystile.caFromVolume" .) (not (include "keystile.persistent" .)) }}
+{{- fail "set ca.secretName: under `helm template` or ca.fromVolume the CA is on the volume, which needs persistence and no store.url. Each restart would otherwise make a new CA" }}
 {{- end }}
 {{- if and $store.url (not (regexMatch "^rediss?://" $store.url)) }}
 {{- fail "store.url must start with redis:// or rediss://" }}

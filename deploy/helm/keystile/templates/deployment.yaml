@@ -2,6 +2,11 @@
 {{- $any := ternary "[::]" "0.0.0.0" .Values.service.ipv6 }}
 {{- $scheme := empty .Values.adminTls.secretName | ternary "HTTP" "HTTPS" }}
 {{- $password := .Values.store.passwordSecret }}
+{{- $ca := include "keystile.caFromVolume" . | empty | ternary (include "keystile.caSecret" .) "" }}
+{{- $auditKey := .Values.auditKeySecret }}
+{{- if not (or $auditKey.name (include "keystile.caFromVolume" .)) }}
+{{- $auditKey = dict "name" (printf "%s-audit-key" (include "keystile.name" .)) "key" "audit.key" }}
+{{- end }}
 {{- $leaseKey := .Values.store.leaseKeySecret }}
 {{- if and .Values.store.url (not $leaseKey.name) }}
 {{- $leaseKey = dict "name" (printf "%s-shared-key" (include "keystile.name" .)) "key" "lease-key" }}
@@ -23,10 +28,13 @@ spec:
     matchLabels: {{- include "keystile.selector" . | nindent 6 }}
   template:
     metadata:
-      labels: {{- include "keystile.labels" . | nindent 8 }}
+      labels: {{- merge (include "keystile.labels" . | fromYaml) .Values.podLabels | toYaml | nindent 8 }}
       annotations: {{- toYaml .Values.podAnnotations | nindent 8 }}
     spec:
       serviceAccountName: {{ include "keystile.name" . }}
+      {{- with .Values.priorityClassName }}
+      priorityClassName: {{ quote . }}
+      {{- end }}
       # A Service's variables, such as KEYSTILE_PORT, could be taken for settings.
       enableServiceLinks: false
       # 5 s of preStop, the drain, then time to revoke leases and close the store.
@@ -57,10 +65,13 @@ spec:
             - --listen={{ $any }}:3128
             - --admin={{ $any }}:9901
             - --drain-timeout={{ int .Values.drainSeconds }}s
+            {{- if $auditKey.name }}
+            - --audit-key=/run/keystile/audit/{{ $auditKey.key }}
+            {{- end }}
             {{- if .Values.allowAnonymous }}
             - --allow-anonymous
             {{- end }}
-            {{- if .Values.ca.secretName }}
+            {{- if $ca }}
             - --ca-cert=/run/keystile/ca/tls.crt
             - --ca-key=/run/keystile/ca/tls.key
             {{- end }}
@@ -84,7 +95,11 @@ spec:
             {{- range .Values.extraArgs }}
             - {{ quote . }}
             {{- end }}
-          env: {{- toYaml .Values.extraEnv | nindent 12 }}
+          env:
+            - name: KEYSTILE_GATEWAY_NAME
+              valueFrom: { fieldRef: { fieldPath: metadata.name } }
+            {{- with .Values.extraEnv }}{{ toYaml . | nindent 12 }}{{ end }}
+          envFrom: {{- toYaml .Values.extraEnvFrom | nindent 12 }}
           ports:
             - { name: proxy, containerPort: 3128 }
             - { name: admin, containerPort: 9901 }
@@ -113,7 +128,7 @@ spec:
           {{- range $index, $name := .Values.secrets }}
           {{- $_ := set $secrets (printf "secret-%d" $index) (list $name (printf "/run/secrets/%s" $name)) }}
           {{- end }}
-          {{- range $volume, $name := dict "ca" .Values.ca.secretName "tls" .Values.tls.secretName "admin-tls" .Values.adminTls.secretName "store" $password.name "store-tls" .Values.store.clientCert.secretName }}
+          {{- range $volume, $name := dict "ca" $ca "audit" $auditKey.name "tls" .Values.tls.secretName "admin-tls" .Values.adminTls.secretName "store" $password.name "store-tls" .Values.store.clientCert.secretName }}
           {{- if $name }}
           {{- $_ := set $secrets $volume (list $name (printf "/run/keystile/%s" $volume)) }}
           {{- end }}
@@ -127,7 +142,17 @@ spec:
             {{- range $volume, $secret := $secrets }}
             - { name: {{ $volume }}, mountPath: {{ last $secret | quote }}, readOnly: true }
             {{- end }}
+            {{- if .Values.teams }}
+            - { name: teams, mountPath: /etc/keystile/teams, readOnly: true }
+            {{- end }}
+            {{- with .Values.extraVolumeMounts }}{{ toYaml . | nindent 12 }}{{ end }}
       volumes:
+        {{- if .Values.teams }}
+        - name: teams
+          configMap:
+            name: {{ include "keystile.name" . }}-teams
+        {{- end }}
+        {{- with .Values.extraVolumes }}{{ toYaml . | nindent 8 }}{{ end }}
         - name: policy
           configMap:
             name: {{ include "keystile.name" . }}

@@ -24,17 +24,31 @@ pub struct Reject {
     reason: Option<String>,
 }
 
-pub async fn list(State(admin): AdminState, _: Operator, page: PageQuery) -> ApiResult<Response> {
-    let waiting = admin.gateway.approvals.list(&page.after, page.limit);
+pub async fn list(
+    State(admin): AdminState,
+    operator: Operator,
+    page: PageQuery,
+) -> ApiResult<Response> {
+    let roles = operator.visible_roles();
+    let waiting = admin
+        .gateway
+        .approvals
+        .list(&roles, &page.after, page.limit);
     Ok(page.response(&waiting.await?, |approval| &approval.id))
 }
 
 pub async fn describe(
     State(admin): AdminState,
-    _: Operator,
+    operator: Operator,
     PathSegment(id): PathSegment,
 ) -> ApiResult<Json<ApprovalDetails>> {
-    Ok(Json(admin.gateway.approvals.describe(&id).await?))
+    Ok(Json(
+        admin
+            .gateway
+            .approvals
+            .describe(&operator.visible_roles(), &id)
+            .await?,
+    ))
 }
 
 pub async fn approve(
@@ -43,7 +57,7 @@ pub async fn approve(
     PathSegment(id): PathSegment,
     JsonBody(body): JsonBody<Approve>,
 ) -> ApiResult<Json<ApprovalDetails>> {
-    let operator = operator.authorize(Right::Approve)?;
+    let operator = &operator.authorize(Right::Approve)?;
     let time = body.r#for.as_deref().map(humantime::parse_duration);
     let invalid = |_| AdminError::bad_request("`for` is a duration, such as 15m");
     let decision = OperatorDecision::Approve(time.transpose().map_err(invalid)?);
@@ -57,7 +71,7 @@ pub async fn reject(
     PathSegment(id): PathSegment,
     JsonBody(body): JsonBody<Reject>,
 ) -> ApiResult<Json<ApprovalDetails>> {
-    let operator = operator.authorize(Right::Approve)?;
+    let operator = &operator.authorize(Right::Approve)?;
     let decision = OperatorDecision::Reject(body.reason);
     let approval = admin.gateway.approvals.decide(&id, decision, operator);
     Ok(Json(approval.await?))

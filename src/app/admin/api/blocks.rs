@@ -22,7 +22,7 @@ pub async fn add(
     operator: Operator,
     PathSegment(host): PathSegment,
 ) -> ApiResult<AppliedChange<BlockedHost>> {
-    let operator = operator.authorize(Right::Manage)?;
+    let operator = operator.authorize_for_all(Right::Manage)?;
     Ok(admin.gateway.identities.block(&host, operator).await?)
 }
 
@@ -31,7 +31,7 @@ pub async fn remove(
     operator: Operator,
     PathSegment(host): PathSegment,
 ) -> ApiResult<StatusCode> {
-    let operator = operator.authorize(Right::Manage)?;
+    let operator = operator.authorize_for_all(Right::Manage)?;
     admin.gateway.identities.unblock(&host, operator).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -29,20 +29,29 @@ pub struct Question {
     data: String,
 }
 
-pub async fn roles(State(admin): AdminState, _: Operator) -> Json<Value> {
-    let snapshot = admin.gateway.snapshot.load();
-    let roles = snapshot.policy.roles().iter();
+pub async fn roles(State(admin): AdminState, operator: Operator) -> Json<Value> {
+    let (snapshot, visible) = (admin.gateway.snapshot.load(), operator.visible_roles());
+    let roles = snapshot
+        .policy
+        .roles()
+        .iter()
+        .filter(|role| visible.covers(&role.name));
     let roles = roles.map(|role| json!({ "name": role.name, "params": role.params }));
     Json(json!({ "items": roles.collect::<Vec<_>>() }))
 }
 
 pub async fn explain(
     State(admin): AdminState,
-    _: Operator,
+    operator: Operator,
     JsonBody(body): JsonBody<Question>,
 ) -> ApiResult<Json<Value>> {
     let snapshot = admin.gateway.snapshot.load_full();
     let policy = &snapshot.policy;
+    if !(operator.visible_roles()).covers(body.role.as_deref().unwrap_or_default()) {
+        return Err(AdminError::forbidden(
+            "name a `role` that this operator may view",
+        ));
+    }
     let headers = headers(&body.headers)?;
     let dry_run = DryRun::parse(&body.method, body.url.trim(), headers, body.data.into())
         .map_err(AdminError::bad_request)?;

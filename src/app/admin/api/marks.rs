@@ -9,7 +9,9 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::{AdminState, ApiResult};
+use crate::access::actor::{Actor, RoleScope};
 use crate::access::marks::{self, KIND, Marks};
+use crate::app::admin::Admin;
 use crate::app::admin::error::AdminError;
 use crate::app::admin::extract::{PageQuery, PathSegment};
 use crate::app::admin::operators::{Operator, Right};
@@ -21,10 +23,15 @@ struct MarkedSandbox {
     services: Marks,
 }
 
-pub async fn list(State(admin): AdminState, _: Operator, page: PageQuery) -> ApiResult<Response> {
+pub async fn list(
+    State(admin): AdminState,
+    operator: Operator,
+    page: PageQuery,
+) -> ApiResult<Response> {
     let entries = admin.gateway.store.list(KIND).await;
     let mut entries = entries.map_err(Refusal::from)?;
-    entries.retain(|entry| entry.key > page.after);
+    let roles = operator.visible_roles();
+    entries.retain(|entry| entry.key > page.after && is_within(&admin, &roles, &entry.key));
     entries.sort_by(|a, b| a.key.cmp(&b.key));
     entries.truncate(page.limit);
     let marked = entries.into_iter().map(|entry| MarkedSandbox {
@@ -40,10 +47,13 @@ pub async fn clear(
     operator: Operator,
     PathSegment(id): PathSegment,
 ) -> ApiResult<StatusCode> {
-    let operator = operator.authorize(Right::Manage)?;
+    let Actor {
+        name: operator,
+        roles,
+    } = operator.authorize(Right::Manage)?;
     let gateway = &admin.gateway;
     let known = marks::load(&gateway.store, &id).await;
-    if known.map_err(Refusal::from)?.is_empty() {
+    if known.map_err(Refusal::from)?.is_empty() || !is_within(&admin, &roles, &id) {
         return Err(AdminError::not_found("no sandbox with that id has marks"));
     }
     // This lifts a restriction, so the record comes first.
@@ -57,4 +67,14 @@ pub async fn clear(
         quota.marks.store(Arc::default());
     }
     Ok(StatusCode::NO_CONTENT)
+}
+
+fn is_within(admin: &Admin, roles: &RoleScope, sandbox_id: &str) -> bool {
+    roles.covers(
+        &admin
+            .gateway
+            .identities
+            .role_of(sandbox_id)
+            .unwrap_or_default(),
+    )
 }

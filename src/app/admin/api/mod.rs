@@ -4,6 +4,7 @@ mod approvals;
 mod blocks;
 mod explain;
 mod marks;
+mod oidc;
 mod sandboxes;
 mod secrets;
 mod traffic;
@@ -39,6 +40,7 @@ fn routes() -> Vec<(&'static str, MethodRouter<Arc<Admin>>)> {
         ("/v1/openapi.json", get(description)),
         ("/v1/sandboxes", get(sandboxes::list)),
         ("/v1/sandboxes", post(sandboxes::create)),
+        ("/v1/sandboxes", delete(sandboxes::revoke_all)),
         ("/v1/sandboxes/{name}", get(sandboxes::describe)),
         ("/v1/sandboxes/{name}", delete(sandboxes::revoke)),
         ("/v1/sandboxes/{name}/reinstate", post(sandboxes::reinstate)),
@@ -54,6 +56,8 @@ fn routes() -> Vec<(&'static str, MethodRouter<Arc<Admin>>)> {
         ("/v1/blocks/{host}", delete(blocks::remove)),
         ("/v1/store/accept", post(accept_store)),
         ("/v1/operator", get(operators::describe)),
+        ("/v1/oidc", get(oidc::settings)),
+        ("/v1/oidc/token", post(oidc::token)),
         ("/v1/traffic", get(traffic::records)),
         ("/v1/traffic/summary", get(traffic::summary)),
         ("/v1/secrets", get(secrets::list)),
@@ -92,7 +96,7 @@ async fn description(_: Operator) -> impl IntoResponse {
 }
 
 async fn accept_store(State(admin): AdminState, operator: Operator) -> ApiResult<Json<Value>> {
-    let operator = operator.authorize(Right::Manage)?;
+    let operator = operator.authorize_for_all(Right::Manage)?;
     let (store, audit) = (&admin.gateway.store, &admin.gateway.audit);
     let accepted = store.check_for_loss().await.map_err(Refusal::from)?;
     if accepted {

@@ -8,7 +8,7 @@ use axum::Json;
 use axum::extract::State;
 use axum::response::{IntoResponse, Response};
 use futures_util::future::try_join_all;
-use http::{HeaderMap, StatusCode};
+use http::{HeaderMap, StatusCode, Uri};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -20,7 +20,7 @@ use crate::app::admin::error::AdminError;
 use crate::app::admin::extract::{JsonBody, PageQuery, PathSegment};
 use crate::app::admin::operators::{Operator, Right, bearer};
 use crate::common::limit::Limit;
-use crate::common::{Params, Refusal, Secret};
+use crate::common::{Labels, Params, Refusal, Sandbox, Secret};
 use crate::policy::Policy;
 use crate::secrets::SupplyError;
 
@@ -37,6 +37,8 @@ pub struct Create {
     params: Params,
     #[serde(default)]
     limits: BTreeMap<String, Value>,
+    #[serde(default)]
+    labels: Labels,
     /// Read by `supplied_values`, since serde's errors would quote a value.
     #[serde(default)]
     secrets: Value,
@@ -48,14 +50,42 @@ pub struct ExchangeJwt {
     ttl: Option<String>,
 }
 
-#[derive(Serialize)]
-struct CreatedSandbox<'a> {
-    #[serde(flatten)]
-    sandbox: &'a SandboxSummary,
-    token: &'a str,
-    proxy_url: String,
-    no_proxy: Vec<&'static str>,
-    placeholders: Vec<Value>,
+/// The `role` and `label` parameters of a query.
+#[derive(Default)]
+struct Selection {
+    role: Option<String>,
+    labels: Vec<(String, String)>,
+}
+
+impl Selection {
+    /// Returns the rest of the query too.
+    fn of(uri: &Uri) -> ApiResult<(Self, Uri)> {
+        let (mut selection, mut rest) = (
+            Self::default(),
+            form_urlencoded::Serializer::new(String::new()),
+        );
+        for (name, value) in form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes()) {
+            match (&*name, value.split_once('=')) {
+                ("role", _) if selection.role.is_none() => selection.role = Some(value.into()),
+                ("label", Some((key, value))) => selection.labels.push((key.into(), value.into())),
+                ("role" | "label", _) => {
+                    return Err(AdminError::bad_request(
+                        "give one `role`, and each `label` as KEY=VALUE",
+                    ));
+                }
+                _ => drop(rest.append_pair(&name, &value)),
+            }
+        }
+        let rest = format!("/?{}", rest.finish()).parse();
+        Ok((selection, rest.map_err(AdminError::bad_request)?))
+    }
+
+    fn matches(&self, sandbox: &Sandbox) -> bool {
+        self.role
+            .as_ref()
+            .is_none_or(|role| **role == *sandbox.role)
+            && (self.labels.iter()).all(|(key, value)| sandbox.labels.get(key) == Some(value))
+    }
 }
 
 #[derive(Serialize)]
@@ -65,9 +95,13 @@ struct SandboxWithUsage<'a> {
     limits: Vec<limits::LimitReport>,
 }
 
-pub async fn list(State(admin): AdminState, _: Operator, page: PageQuery) -> ApiResult<Response> {
+pub async fn list(State(admin): AdminState, operator: Operator, uri: Uri) -> ApiResult<Response> {
+    let (selection, rest) = Selection::of(&uri)?;
+    let (page, roles) = (PageQuery::of(&rest)?, operator.visible_roles());
+    let is_wanted = |sandbox: &Sandbox| roles.covers(&sandbox.role) && selection.matches(sandbox);
     let snapshot = admin.gateway.snapshot.load_full();
-    let sandboxes = (admin.gateway.identities).list(&snapshot.policy, &page.after, page.limit);
+    let sandboxes =
+        (admin.gateway.identities).list(&snapshot.policy, is_wanted, &page.after, page.limit);
     let sandboxes = sandboxes.await?;
     let mut items = Vec::new();
     for chunk in sandboxes.chunks(MAX_CONCURRENT_READS) {
@@ -79,11 +113,11 @@ pub async fn list(State(admin): AdminState, _: Operator, page: PageQuery) -> Api
 
 pub async fn describe(
     State(admin): AdminState,
-    _: Operator,
+    operator: Operator,
     PathSegment(name): PathSegment,
 ) -> ApiResult<Response> {
-    let snapshot = admin.gateway.snapshot.load_full();
-    let sandbox = admin.gateway.identities.describe(&snapshot.policy, &name);
+    let (snapshot, roles) = (admin.gateway.snapshot.load_full(), operator.visible_roles());
+    let sandbox = (admin.gateway.identities).describe(&snapshot.policy, &roles, &name);
     let sandbox = sandbox.await?;
     Ok(Json(with_usage(&admin, &snapshot.policy, &sandbox).await?).into_response())
 }
@@ -103,7 +137,13 @@ pub async fn create(
     operator: Operator,
     JsonBody(create): JsonBody<Create>,
 ) -> ApiResult<Response> {
-    let operator = operator.authorize(Right::Manage)?;
+    let operator = &operator.authorize(Right::Manage)?;
+    // First, since the errors below describe the role.
+    if !operator.roles.covers(&create.role) {
+        return Err(AdminError::forbidden(
+            "this operator may not manage that role",
+        ));
+    }
     let snapshot = admin.gateway.snapshot.load_full();
     let supplied = supplied_values(&create.secrets)?;
     let supplied = snapshot.keyring.check_supplied(supplied)?;
@@ -113,6 +153,7 @@ pub async fn create(
         name: create.name,
         ttl: create.ttl.as_deref().map(ttl).transpose()?,
         params: create.params,
+        labels: create.labels,
     };
     let issued = (admin.gateway.identities).create(&snapshot.policy, request, operator);
     let issued = issued.await?;
@@ -167,10 +208,37 @@ pub async fn revoke(
     operator: Operator,
     PathSegment(name): PathSegment,
 ) -> ApiResult<AppliedChange<SandboxSummary>> {
-    let operator = operator.authorize(Right::Manage)?;
+    let operator = &operator.authorize(Right::Manage)?;
     let snapshot = admin.gateway.snapshot.load_full();
     let sandbox = (admin.gateway.identities).revoke(&snapshot.policy, &name, operator);
     Ok(sandbox.await?)
+}
+
+pub async fn revoke_all(
+    State(admin): AdminState,
+    operator: Operator,
+    uri: Uri,
+) -> ApiResult<AppliedChange<Value>> {
+    let operator = &operator.authorize(Right::Manage)?;
+    let (selection, rest) = Selection::of(&uri)?;
+    if rest.query() != Some("") || (selection.role.is_none() && selection.labels.is_empty()) {
+        return Err(AdminError::bad_request(
+            "select the sandboxes by `role`, `label` or both, and by nothing else",
+        ));
+    }
+    let snapshot = admin.gateway.snapshot.load_full();
+    let is_wanted = |sandbox: &Sandbox| selection.matches(sandbox);
+    let revoked = (admin.gateway.identities).revoke_all(&snapshot.policy, is_wanted, operator);
+    let AppliedChange { value, is_stored } = revoked.await;
+    if value.is_empty() && is_stored {
+        return Err(AdminError::not_found(
+            "no live sandbox that you may manage matches",
+        ));
+    }
+    Ok(AppliedChange {
+        value: json!({ "items": value }),
+        is_stored,
+    })
 }
 
 pub async fn reinstate(
@@ -178,7 +246,7 @@ pub async fn reinstate(
     operator: Operator,
     PathSegment(name): PathSegment,
 ) -> ApiResult<StatusCode> {
-    let operator = operator.authorize(Right::Manage)?;
+    let operator = &operator.authorize(Right::Manage)?;
     let snapshot = admin.gateway.snapshot.load_full();
     let identities = &admin.gateway.identities;
     (identities.reinstate(&snapshot.policy, &name, operator)).await?;
@@ -205,18 +273,7 @@ fn ttl(text: &str) -> ApiResult<Duration> {
     ttl.ok_or_else(|| AdminError::bad_request(why))
 }
 
-#[expect(clippy::disallowed_methods, reason = "a new token is shown once")]
 fn created_response(admin: &Admin, policy: &Policy, issued: &IssuedToken) -> Response {
-    let token = issued.token.expose();
-    let placeholders = policy.placeholders(&issued.sandbox.role).into_iter();
-    let created = CreatedSandbox {
-        sandbox: &issued.sandbox,
-        token,
-        proxy_url: (admin.advertise).replacen("://", &format!("://sandbox:{token}@"), 1),
-        no_proxy: policy.unlisted_loopback(),
-        placeholders: placeholders
-            .map(|placeholder| json!({ "env": placeholder.env, "value": placeholder.value }))
-            .collect(),
-    };
+    let created = issued.response(policy, &admin.gateway.settings.advertise);
     (StatusCode::CREATED, Json(created)).into_response()
 }

@@ -6,14 +6,31 @@ use axum::response::Response;
 use serde_json::{Value, json};
 
 use super::{AdminState, ApiResult};
+use crate::access::actor::RoleScope;
 use crate::app::admin::error::AdminError;
 use crate::app::admin::extract::{PageQuery, PathSegment};
 use crate::app::admin::operators::{Operator, Right};
 use crate::common::Refusal;
-use crate::secrets::{SecretAction, SecretSignal};
+use crate::secrets::{SecretAction, SecretSignal, resolve};
 
-pub async fn list(State(admin): AdminState, _: Operator, page: PageQuery) -> Response {
-    let mut secrets = admin.gateway.snapshot.load().keyring.status();
+pub async fn list(State(admin): AdminState, operator: Operator, page: PageQuery) -> Response {
+    let snapshot = admin.gateway.snapshot.load();
+    let mut secrets = snapshot.keyring.status();
+    if let RoleScope::Only(roles) = operator.visible_roles() {
+        let services = roles
+            .iter()
+            .flat_map(|role| snapshot.policy.services_of(role));
+        let sent = Vec::from_iter(
+            services
+                .flat_map(|it| it.injections())
+                .map(|it| &*it.secret),
+        );
+        secrets.retain(|secret| {
+            let find = |name: &str| (name == secret.name).then_some(());
+            sent.iter()
+                .any(|reference| resolve(reference, find).is_some())
+        });
+    }
     secrets.retain(|secret| secret.name > page.after);
     secrets.sort_by(|a, b| a.name.cmp(&b.name));
     secrets.truncate(page.limit);
@@ -25,7 +42,7 @@ pub async fn refresh(
     operator: Operator,
     PathSegment(name): PathSegment,
 ) -> ApiResult<Json<Value>> {
-    let operator = operator.authorize(Right::Manage)?;
+    let operator = operator.authorize_for_all(Right::Manage)?;
     let gateway = &admin.gateway;
     let snapshot = gateway.snapshot.load_full();
     if snapshot.keyring.spec(&name).is_none() {

@@ -1,7 +1,7 @@
 //! `/v1/traffic`: this process's recent audit records and request counts, kept in memory.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -18,6 +18,7 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use super::{AdminState, ApiResult};
+use crate::access::actor::RoleScope;
 use crate::app::admin::log_ring::LogRing;
 use crate::app::admin::operators::Operator;
 use crate::telemetry::audit;
@@ -33,11 +34,14 @@ pub struct Traffic {
     records: Mutex<LogRing>,
     /// Kept separately, so that allowed traffic does not push refusals out.
     refusals: Mutex<LogRing>,
-    /// The totals at the start of each step.
-    totals: Mutex<VecDeque<TrafficCounts>>,
+    /// The totals at the start of each step. Equal ones that follow each other are shared.
+    totals: Mutex<VecDeque<Arc<Totals>>>,
 }
 
-#[derive(Clone, Copy, Default)]
+/// By role.
+type Totals = BTreeMap<String, TrafficCounts>;
+
+#[derive(Clone, Copy, Default, PartialEq)]
 struct TrafficCounts {
     allowed: u64,
     refused: u64,
@@ -57,9 +61,13 @@ struct TrafficPage<'a> {
     missed: u64,
 }
 
-#[derive(Deserialize)]
-struct RefusedHost {
-    host: String,
+/// The fields of a record that decide who may see it, and where it counts.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct RecordKeys {
+    id: Option<String>,
+    role: Option<String>,
+    host: Option<String>,
 }
 
 impl Traffic {
@@ -79,21 +87,23 @@ impl Traffic {
 
     /// Counts come from the metrics, which also have the refusals that the log does not list.
     pub async fn sample_totals(&self, metrics: &Metrics) -> Infallible {
-        self.totals.lock().push_back(TrafficCounts::default());
+        self.totals.lock().push_back(Arc::default());
         loop {
             tokio::time::sleep(STEP).await;
             let mut totals = self.totals.lock();
             if totals.len() == STEPS {
                 totals.pop_front();
             }
-            totals.push_back(TrafficCounts::from_metrics(metrics));
+            let now = read_totals(metrics);
+            let same = totals.back().filter(|last| ***last == now).cloned();
+            totals.push_back(same.unwrap_or_else(|| now.into()));
         }
     }
 }
 
 pub async fn records(
     State(admin): AdminState,
-    _: Operator,
+    operator: Operator,
     cursor: Result<Query<TrafficCursor>, QueryRejection>,
 ) -> ApiResult<Response> {
     let after = cursor?.after;
@@ -104,17 +114,32 @@ pub async fn records(
         .filter_map(|(line, _)| serde_json::from_slice(line).ok())
         .collect();
     items.reverse();
+    let missed = new - items.len() as u64;
+    if let roles @ RoleScope::Only(_) = operator.visible_roles() {
+        // A `response` record names no role, only its request.
+        let own = lines
+            .newest_first()
+            .map(RecordKeys::of)
+            .filter(|it| it.is_within(&roles));
+        let ids = HashSet::<_>::from_iter(own.filter_map(|keys| keys.id));
+        items.retain(|item: &&RawValue| {
+            let keys = RecordKeys::of(item.get().as_bytes());
+            keys.is_within(&roles) || keys.id.is_some_and(|id| ids.contains(&id))
+        });
+    }
     let records = TrafficPage {
-        missed: new - items.len() as u64,
+        missed,
         next: lines.last,
         items,
     };
     Ok(Json(records).into_response())
 }
 
-pub async fn summary(State(admin): AdminState, _: Operator) -> Json<Value> {
+pub async fn summary(State(admin): AdminState, operator: Operator) -> Json<Value> {
+    let roles = operator.visible_roles();
     let starts = admin.traffic.totals.lock().clone();
-    let now = TrafficCounts::from_metrics(&admin.gateway.metrics);
+    let starts = Vec::from_iter(starts.iter().map(|it| TrafficCounts::sum(it, &roles)));
+    let now = TrafficCounts::sum(&read_totals(&admin.gateway.metrics), &roles);
     let steps = || starts.iter().zip(starts.iter().skip(1).chain([&now]));
     let allowed = steps().map(|(start, end)| end.allowed.saturating_sub(start.allowed));
     let refused = steps().map(|(start, end)| end.refused.saturating_sub(start.refused));
@@ -123,17 +148,19 @@ pub async fn summary(State(admin): AdminState, _: Operator) -> Json<Value> {
         "step_seconds": STEP.as_secs(),
         "allowed": allowed.collect::<Vec<_>>(),
         "refused": refused.collect::<Vec<_>>(),
-        "refused_hosts": refused_hosts(&admin.traffic),
+        "refused_hosts": refused_hosts(&admin.traffic, &roles),
     }))
 }
 
-fn refused_hosts(traffic: &Traffic) -> Vec<Value> {
+fn refused_hosts(traffic: &Traffic, roles: &RoleScope) -> Vec<Value> {
     let lines = traffic.refusals.lock().snapshot();
     let mut counts = BTreeMap::<String, u64>::new();
-    for line in lines.newest_first() {
-        if let Ok(RefusedHost { host }) = serde_json::from_slice(line) {
-            *counts.entry(host).or_default() += 1;
-        }
+    let visible = lines
+        .newest_first()
+        .map(RecordKeys::of)
+        .filter(|it| it.is_within(roles));
+    for host in visible.filter_map(|keys| keys.host) {
+        *counts.entry(host).or_default() += 1;
     }
     let mut counts = Vec::from_iter(counts);
     counts.sort_by_key(|&(_, count)| Reverse(count));
@@ -142,20 +169,43 @@ fn refused_hosts(traffic: &Traffic) -> Vec<Value> {
         .collect()
 }
 
-impl TrafficCounts {
-    fn from_metrics(metrics: &Metrics) -> Self {
-        let mut counts = Self::default();
-        let families = metrics.requests.collect();
-        for series in families.iter().flat_map(|family| family.get_metric()) {
-            let mut labels = series.get_label().iter();
-            // Every refusal has a code, whether or not a rule gave it.
-            let refused = labels.any(|label| label.name() == "code" && !label.value().is_empty());
-            let count = match refused {
-                true => &mut counts.refused,
-                false => &mut counts.allowed,
-            };
-            *count += series.get_counter().get_value() as u64;
-        }
-        counts
+impl RecordKeys {
+    fn of(line: &[u8]) -> Self {
+        serde_json::from_slice(line).unwrap_or_default()
     }
+
+    fn is_within(&self, roles: &RoleScope) -> bool {
+        roles.covers(self.role.as_deref().unwrap_or_default())
+    }
+}
+
+impl TrafficCounts {
+    fn sum(totals: &Totals, roles: &RoleScope) -> Self {
+        let own = totals.iter().filter(|(role, _)| roles.covers(role));
+        own.fold(Self::default(), |sum, (_, one)| Self {
+            allowed: sum.allowed + one.allowed,
+            refused: sum.refused + one.refused,
+        })
+    }
+}
+
+fn read_totals(metrics: &Metrics) -> Totals {
+    let (mut totals, families) = (Totals::new(), metrics.requests.collect());
+    for series in families.iter().flat_map(|family| family.get_metric()) {
+        let label = |name| {
+            series
+                .get_label()
+                .iter()
+                .find(|it| it.name() == name)
+                .map_or("", |it| it.value())
+        };
+        let counts = totals.entry(label("role").into()).or_default();
+        // Every refusal has a code, whether or not a rule gave it.
+        let count = match label("code") {
+            "" => &mut counts.allowed,
+            _ => &mut counts.refused,
+        };
+        *count += series.get_counter().get_value() as u64;
+    }
+    totals
 }

@@ -4,7 +4,8 @@
 const KEY = "keystile-token";
 
 export const session = {
-  rights: [],
+  /** For each right, the roles for which the operator has it; null is every role. */
+  roles: {},
   /** The gateway's clock minus the browser's, in milliseconds. */
   skew: 0,
   get token() {
@@ -19,8 +20,11 @@ export const session = {
 export const until = (time) => Date.parse(time) - Date.now() - session.skew;
 
 /** Properties that disable a button if the operator lacks the right. The gateway enforces it. */
-export const needs = (right) =>
-  session.rights.includes(right) ? {} : { disabled: true, title: `Needs the right “${right}”` };
+export function needs(right, role) {
+  const roles = session.roles[right];
+  const has = roles === null || roles?.includes(role);
+  return has ? {} : { disabled: true, title: `Needs the right “${right}”` };
+}
 
 export async function call(method, path, body) {
   const response = await fetch(`../v1/${path}`, {

@@ -48,7 +48,7 @@ function rearrange(change) {
 
 function card(approval) {
   const { request } = approval;
-  const button = (kind, label, act) => h(kind, label, needs("approve"), { onclick: () => act(approval) });
+  const button = (kind, label, act) => h(kind, label, needs("approve", approval.role), { onclick: () => act(approval) });
   const size = `${number(request.body_bytes)} bytes`;
   return h(
     "article.card.padded",

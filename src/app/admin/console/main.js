@@ -4,6 +4,7 @@ import { get, session } from "./api.js";
 import * as approvals from "./approvals.js";
 import { $ } from "./dom.js";
 import * as explain from "./explain.js";
+import * as oidc from "./oidc.js";
 import * as sandboxes from "./sandboxes.js";
 import * as secrets from "./secrets.js";
 import * as traffic from "./traffic.js";
@@ -28,9 +29,9 @@ function takeLinkedToken() {
 async function signIn() {
   try {
     const operator = await get("operator");
-    session.rights = operator.rights;
+    session.roles = operator.roles;
     $("operator").textContent = operator.name;
-    $("operator").title = `Rights: ${operator.rights.join(", ")}`;
+    $("operator").title = `Rights: ${operator.rights.join(", ")}. Roles: ${operator.roles.view?.join(", ") ?? "all"}`;
   } catch (error) {
     if (error.status === 401) session.token = null;
     return showSignIn(error.status === 401 ? "That is not an operator's token." : error.message);
@@ -49,6 +50,9 @@ function showSignIn(message) {
   $("sign-in-error").textContent = message;
   $("token").focus();
   $("token").select();
+  // The issuer may be down, which the button then says.
+  const show = (enabled) => ($("single-sign-on").hidden = !enabled);
+  get("oidc").then((settings) => show(settings.enabled), (error) => show(error.status === 502));
 }
 
 /** Reloading the page discards all the data that it has fetched. */
@@ -91,6 +95,7 @@ $("sign-in").onsubmit = (event) => {
   session.token = token;
   signIn();
 };
+$("single-sign-on").onclick = () => oidc.begin().catch((error) => showSignIn(error.message));
 $("sign-out").onclick = signOut;
 addEventListener("hashchange", () => {
   if (takeLinkedToken()) return location.reload();
@@ -105,5 +110,10 @@ addEventListener("keydown", (event) => {
 });
 
 takeLinkedToken();
-if (session.token) signIn();
-else showSignIn("");
+oidc.finish().then(
+  (token) => {
+    session.token = token ?? session.token;
+    return session.token ? signIn() : showSignIn("");
+  },
+  (error) => showSignIn(error.message),
+);

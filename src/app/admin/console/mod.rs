@@ -22,7 +22,7 @@ const CSP: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-
                       trusted-types 'none'";
 const SCRIPT: &str = "text/javascript; charset=utf-8";
 
-const FILES: [(&str, &str, &str); 12] = [
+const FILES: [(&str, &str, &str); 13] = [
     ("", "text/html; charset=utf-8", include_str!("index.html")),
     (
         "style.css",
@@ -36,6 +36,7 @@ const FILES: [(&str, &str, &str); 12] = [
     ("dom.js", SCRIPT, include_str!("dom.js")),
     ("explain.js", SCRIPT, include_str!("explain.js")),
     ("main.js", SCRIPT, include_str!("main.js")),
+    ("oidc.js", SCRIPT, include_str!("oidc.js")),
     ("sandboxes.js", SCRIPT, include_str!("sandboxes.js")),
     ("secrets.js", SCRIPT, include_str!("secrets.js")),
     ("traffic.js", SCRIPT, include_str!("traffic.js")),

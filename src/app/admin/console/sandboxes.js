@@ -33,10 +33,11 @@ export async function refresh() {
 }
 
 function row(sandbox) {
-  const button = h("button.danger", "Revoke…", needs("manage"), { onclick: () => revoke(sandbox) });
+  const labels = Object.entries(sandbox.labels).map(([key, value]) => `${key}=${value}`);
+  const button = h("button.danger", "Revoke…", needs("manage", sandbox.role), { onclick: () => revoke(sandbox) });
   return h(
     "tr",
-    h("td", h("b", text(sandbox.name))),
+    h("td", h("b", text(sandbox.name)), h("div.quiet", text(labels.join(" ")))),
     h("td", text(sandbox.role)),
     h("td", pill(...STATES[sandbox.state])),
     h("td", h("div.budgets")),
@@ -62,7 +63,7 @@ function budget({ limit, on, scope, per, used, max, summary }) {
 }
 
 async function revoke(sandbox) {
-  const effect = h("p", "Its open requests end at once, and its token stops working.");
+  const effect = h("p", "Its open requests and its children end at once, and its token stops working.");
   if (!(await showDialog(["Revoke ", text(sandbox.name), "?"], [effect], "Revoke", "danger"))) return;
   try {
     await call("DELETE", `sandboxes/${encodeURIComponent(sandbox.id)}`);

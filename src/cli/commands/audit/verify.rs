@@ -22,6 +22,9 @@ use crate::telemetry::audit::reader::verify::{
 /// Longer than any record that the gateway queues.
 const MAX_LINE: u64 = 8 * 1024 * 1024;
 
+/// How far into a log to look for its first record, which diagnostics may precede.
+const FIRST_LINES: usize = 1000;
+
 /// Check that no record of an audit log was changed, removed, inserted or moved
 #[derive(clap::Args)]
 pub struct VerifyArgs {
@@ -110,7 +113,7 @@ impl VerifyArgs {
         if logs.iter().all(|path| path.is_file()) {
             logs.sort_by_cached_key(|path| {
                 let mut lines = LineReader::open(path, &ProgressBar::hidden()).ok()?;
-                (0..3).find_map(|_| sort_key(lines.next_line().ok()??.1))
+                (0..FIRST_LINES).find_map(|_| sort_key(lines.next_line().ok()??.1))
             });
         }
         Ok(logs)
@@ -217,6 +220,13 @@ fn print(report: &VerifyReport, out: &mut impl Write) -> io::Result<()> {
     }
     if summary.notices_omitted > 0 {
         writeln!(out, "note: and {} more", summary.notices_omitted)?;
+    }
+    if summary.other_lines > 0 {
+        writeln!(
+            out,
+            "note: skipped {} line(s) of other text, such as diagnostics",
+            summary.other_lines
+        )?;
     }
     match &report.fault {
         Some(fault) => writeln!(out, "FAILED: {}", show(fault)),

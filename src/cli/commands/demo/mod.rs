@@ -117,10 +117,7 @@ async fn tour(folder: &Path, api: SocketAddr, key: &str) -> anyhow::Result<()> {
 async fn start(folder: &Path, name: &str, policy: &str) -> anyhow::Result<App> {
     let file = folder.join(format!("{name}.yaml"));
     fs::write(&file, policy)?;
-    let source = config::PolicySource {
-        file: Some(file),
-        presets: Vec::new(),
-    };
+    let source = config::PolicySource::of_file(file);
     let listen = Listen::Address(([127, 0, 0, 1], 0).into());
     App::start(AppOptions::new(source, folder.join(name), listen)).await
 }

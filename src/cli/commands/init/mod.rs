@@ -12,10 +12,11 @@ use std::path::{Path, PathBuf};
 use anyhow::{anyhow, bail};
 use clap::builder::{BoolishValueParser, PossibleValue, PossibleValuesParser};
 
-use crate::cli::flags::{DEFAULT_POLICY_FILE, StateFlags, load_policy};
+use crate::cli::flags::{DEFAULT_POLICY_FILE, StateFlags};
 use crate::cli::output::{announce, shell_quote};
 use crate::cli::{Outcome, acceptance};
 use crate::common::text::printable;
+use crate::config::PolicySource;
 use crate::config::all_presets;
 use draft::StarterPolicy;
 
@@ -52,7 +53,8 @@ pub fn run(args: InitArgs) -> anyhow::Result<Outcome> {
     let mut draft = StarterPolicy::new(&args.preset, registries::hosts)?;
     draft.keys_are_stored = args.stored;
     save(&args.policy, &draft.text(), args.force)?;
-    let accept = |dir: PathBuf| acceptance::accept(&load_policy(&args.policy)?, &dir);
+    let accept =
+        |dir: PathBuf| acceptance::accept(&PolicySource::of_file(&args.policy).load()?, &dir);
     if let Err(error) = args.state.dir().and_then(accept) {
         announce(&format!(
             "the new policy still needs `keystile trust`: {error:#}"

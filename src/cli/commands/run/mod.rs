@@ -118,7 +118,10 @@ pub fn run(args: RunArgs) -> anyhow::Result<Outcome> {
     recovered.iter().for_each(|message| announce(message));
     let config = options.source.load()?;
     let acceptance = Acceptance::obtain(&config, gateway.policy.is_implicit(), &options.state_dir)?;
-    let sandbox = Arc::new(args.sandbox(&config.policy)?);
+    let sandbox = args.sandbox(&config.policy).inspect_err(|_| {
+        (config.team_faults.iter()).for_each(|fault| announce(&fault.to_string()));
+    });
+    let sandbox = Arc::new(sandbox?);
     options.sandbox = Some(sandbox.clone());
     if gateway.audit_log.is_none() {
         options.audit_log = LogDestination::File(run_log_path(&options.state_dir, &sandbox)?);
@@ -189,6 +192,7 @@ impl RunArgs {
             ensure!(earlier.is_none(), "--param {} is repeated", printable(name));
         }
         let role = match (self.role.as_deref(), policy.roles()) {
+            (_, []) if !policy.is_anonymous() => bail!("the policy has `include`, but no role"),
             (None, []) if params.is_empty() => None,
             (_, []) => bail!("the policy has no `roles`, so --role and --param mean nothing"),
             (None, [only]) => Some(only),
@@ -267,7 +271,10 @@ impl RunArgs {
             gateway_variables: variables(
                 &ProxyUrl::from_listener(app.proxy_address)?,
                 // An isolated sandbox gets its own `NO_PROXY`.
-                &sandbox_home.map_or_else(|| config.policy.unlisted_loopback(), |_| Vec::new()),
+                &sandbox_home.map_or_else(
+                    || config.policy.unlisted_loopback(Some(&sandbox.role)),
+                    |_| Vec::new(),
+                ),
                 &bundles.join(tls::BUNDLE_FILE),
                 &config.policy.placeholders(&sandbox.role),
             )?,

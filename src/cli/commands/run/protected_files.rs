@@ -96,7 +96,11 @@ fn policy_files(config: &Config) -> GatewayFiles {
     read_only.extend(config.secrets.programs());
     let ambient = AmbientInputs::of(&config.secrets);
     secret.extend(ambient.secret_files);
-    let policies = config.files.iter().map(|(path, _)| path.clone());
+    let policies = config
+        .files
+        .iter()
+        .chain(&config.outer_boundaries)
+        .map(|(path, _)| path.clone());
     let replaceable = policies.chain(ambient.certificates).collect();
     GatewayFiles {
         secret,

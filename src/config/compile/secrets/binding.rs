@@ -9,8 +9,10 @@ use std::sync::Arc;
 
 use rustls::pki_types::CertificateDer;
 
-use super::login;
-use crate::config::compile::files::sha256;
+use super::{hosts, login};
+use crate::common::spanned::List;
+use crate::config::inputs::{PolicyFiles, sha256};
+use crate::config::settings::{IncludeSyntax, MaySet};
 use crate::net::tls;
 use crate::net::upstream::UpstreamSettings;
 use crate::policy::{Identify, Inject, Policy, Service};
@@ -19,13 +21,20 @@ use crate::secrets::{
     StoreBinding, StoredKind,
 };
 
+pub struct BindingContext<'a> {
+    pub policy: &'a Policy,
+    pub include: &'a List<IncludeSyntax>,
+    pub files: &'a PolicyFiles,
+}
+
 /// Completes the spec of the secret `name`, if it is kept in the store.
-pub fn bind(
-    specs: &mut SecretSpecs,
-    name: &str,
-    policy: &Policy,
-    file: Option<&Path>,
-) -> Result<(), String> {
+pub fn bind(specs: &mut SecretSpecs, name: &str, context: &BindingContext) -> Result<(), String> {
+    let BindingContext {
+        policy,
+        include,
+        files,
+    } = *context;
+    let file = files.digests.first().map(|(path, _)| &**path);
     let (name, kind, login) = match specs
         .secrets
         .get_key_value(name)
@@ -35,7 +44,13 @@ pub fn bind(
         Some((name, SourceSpec::Login(login))) => (name.clone(), StoredKind::Login, Some(login)),
         _ => return Ok(()),
     };
-    let uses = SecretUses { specs, policy };
+    let may_lack_files = files.missing.is_some();
+    let uses = SecretUses {
+        specs,
+        policy,
+        include,
+        may_lack_files,
+    };
     let mut destinations = uses.destinations(&name)?;
     if !destinations.is_empty() {
         destinations.extend(login.map(|login| login_settings(login)));
@@ -67,6 +82,8 @@ pub fn bind(
 struct SecretUses<'a> {
     specs: &'a SecretSpecs,
     policy: &'a Policy,
+    include: &'a List<IncludeSyntax>,
+    may_lack_files: bool,
 }
 
 impl SecretUses<'_> {
@@ -79,6 +96,7 @@ impl SecretUses<'_> {
                 continue;
             }
             found.extend(self.services(name));
+            found.extend(self.teams(name));
             found.extend(self.gateway_uses(name));
             for (user, spec) in &self.specs.secrets {
                 if spec.needs.contains(name) {
@@ -96,7 +114,41 @@ impl SecretUses<'_> {
 
     fn senders(&self, name: &str) -> Vec<&Arc<Service>> {
         let sends = |it: &&Arc<Service>| it.injections().iter().any(|c| self.is(&c.secret, name));
-        self.policy.services().iter().filter(sends).collect()
+        let own = self.policy.services().iter().filter(|it| it.team.is_none());
+        own.filter(sends).collect()
+    }
+
+    /// What a team may do counts, not what it does, or its edit would unset the secret for all.
+    fn teams(&self, name: &str) -> Vec<String> {
+        let bound = hosts::bindings(self.specs, name).into_iter().next();
+        let hosts = match bound {
+            Some((_, hosts)) => hosts.iter().map(ToString::to_string).collect(),
+            None => vec!["any host".to_owned()],
+        };
+        let mut found = Vec::new();
+        for entry in &self.include.items {
+            if let IncludeSyntax::Long(entry) = &entry.value
+                && entry.secrets.items.iter().any(|it| self.is(it, name))
+            {
+                let diverts = self
+                    .include
+                    .items
+                    .iter()
+                    .any(|it| may_divert(it, &entry.file));
+                let route = if diverts {
+                    ", by a route of its own"
+                } else {
+                    ""
+                };
+                let file = &*entry.file;
+                found.extend(
+                    hosts
+                        .iter()
+                        .map(|host| format!("{host}, as {file} chooses{route}")),
+                );
+            }
+        }
+        found
     }
 
     fn services(&self, name: &str) -> Vec<String> {
@@ -120,7 +172,15 @@ impl SecretUses<'_> {
             uses.push((&hook.url, format!("the webhook's URL{trust}")));
             uses.extend((hook.secret.iter()).map(|key| (key, "the webhook's signature".into())));
         }
-        for identify in self.policy.roles().iter().flat_map(|role| &role.identify) {
+        for decider in self.policy.deciders() {
+            uses.push((
+                &decider.url,
+                format!("a decider's URL{}", trust(&decider.roots)),
+            ));
+            uses.push((&decider.secret, "a decider's signature".into()));
+        }
+        let own_roles = self.policy.roles().iter().filter(|it| it.team.is_none());
+        for identify in own_roles.flat_map(|role| &role.identify) {
             if let Identify::Token { secret } = identify {
                 uses.push((secret, "a sandbox's login".into()));
             }
@@ -143,7 +203,8 @@ impl SecretUses<'_> {
             SourceSpec::Aws(aws) => &aws.sts.ca_file,
             SourceSpec::SecretsManager(manager) => &manager.endpoint.ca_file,
         };
-        let roots = ca_file.as_deref().map(tls::read_certificates).transpose();
+        let ca_file = (ca_file.as_deref()).filter(|path| !self.may_lack_files || path.exists());
+        let roots = ca_file.map(tls::read_certificates).transpose();
         let mut trust = trust(&roots.map_err(|why| why.to_string())?.unwrap_or_default());
         if let (SourceSpec::Vault(_), Some(name)) = (source, &self.specs.vault.server_name) {
             trust += &format!(", verified as {name}");
@@ -267,4 +328,17 @@ fn login_settings(login: &LoginSpec) -> String {
     let given = |(key, value): (&str, &Option<String>)| Some(format!("{key} {}", value.as_ref()?));
     let settings = Vec::from_iter(settings.into_iter().filter_map(given));
     format!("the login with {}", settings.join(", "))
+}
+
+/// Whether the entry may let `file` choose a secret's route. A file has the grants of every entry
+/// that matches it, and a pattern may match anything.
+fn may_divert(entry: &IncludeSyntax, file: &str) -> bool {
+    let IncludeSyntax::Long(entry) = entry else {
+        return false;
+    };
+    let name = |text: &str| Path::new(text).file_name().map(ToOwned::to_owned);
+    let is_pattern = |text: &str| text.contains(['*', '?', '[']);
+    let diverts = |it: &MaySet| !matches!(it, MaySet::Identify | MaySet::MaxBody);
+    (is_pattern(file) || is_pattern(&entry.file) || name(file) == name(&entry.file))
+        && entry.may_set.items.iter().any(|it| diverts(it))
 }

@@ -89,7 +89,7 @@ impl PartOutcome {
     /// It mirrors `RunningVerdict::add`.
     fn with(&self, second: &Self) -> PolicyOutcome {
         let first = &self.alone;
-        let Some(service) = &first.service else {
+        let Some(service) = first.service.as_ref().filter(|_| !first.is_observed) else {
             return first.clone();
         };
         let is_ours = |one: &&PolicyOutcome| one.service.iter().any(|s| s.index == service.index);
@@ -104,6 +104,7 @@ impl PartOutcome {
             _ => first.clone(),
         };
         whole.limits = [&first.limits[..], &second.limits].concat();
+        whole.deciders = [&first.deciders[..], &second.deciders].concat();
         if first.auth != second.auth {
             whole.auth = Auth::None;
         }

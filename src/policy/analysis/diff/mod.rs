@@ -14,13 +14,13 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Serialize;
 
 use super::model::{self, BODY, RequestClass, RuleMatch, RuleModel};
-use super::origins::{self, caller};
+use super::origins;
 use super::outcome::{AccessLevel, PolicyOutcome};
 use super::settings::{PolicyPair, WideningReason, is_looser, maybe};
 use super::{BudgetExhausted, SameSecret, StepBudget};
 use crate::common::{Origin, Params};
 use crate::policy::decide::CallerPolicy;
-use crate::policy::{Auth, Policy, RuleKind};
+use crate::policy::{Auth, Caller, Policy, RuleKind, Service};
 
 const STEPS: usize = 100_000_000;
 /// Every combination of up to this many unknowns is tried.
@@ -64,6 +64,8 @@ pub struct ExampleVerdict {
     pub verdict: &'static str,
     pub rule: Option<Arc<str>>,
     pub secret: Option<Arc<str>>,
+    #[serde(skip)]
+    pub service: Option<Arc<Service>>,
 }
 
 pub fn diff(old: &Policy, new: &Policy, same_secret: SameSecret) -> Diff {
@@ -71,11 +73,15 @@ pub fn diff(old: &Policy, new: &Policy, same_secret: SameSecret) -> Diff {
         old,
         new,
         same_secret,
+        only_refusals: false,
     };
-    let params = origins::sample_params(&[old, new]);
+    search(pair, &origins::sample_params(&[old, new]))
+}
+
+pub(super) fn search(pair: PolicyPair, params: &Params) -> Diff {
     let mut search = DiffSearch {
         pair,
-        params: &params,
+        params,
         changes: Vec::new(),
         known: HashMap::new(),
     };
@@ -111,6 +117,8 @@ struct PolicySide<'a> {
     models: Vec<&'a RuleModel<'a>>,
     /// The outcome of every request, at an origin where no rules apply.
     fixed: Option<PolicyOutcome>,
+    /// The outcome of a request that has no rule, where that is not enforced.
+    observed: Option<PolicyOutcome>,
 }
 
 type Widening = (WideningReason, PolicyOutcome, PolicyOutcome);
@@ -125,11 +133,14 @@ impl DiffSearch<'_> {
         for role in origins::role_names(new) {
             self.report(Some(role), pair.of_role(role));
             let views =
-                [old, new].map(|policy| CallerPolicy::new(policy, caller(role, params)).ok());
+                [old, new].map(|policy| CallerPolicy::new(policy, Caller::new(role, params)).ok());
+            let [old_view, new_view] = views;
+            budget.spend(hosts.len())?;
+            let is_open = |host: &&_| new_view.is_some_and(|view| !view.refuses_host(host));
+            let hosts = Vec::from_iter(hosts.iter().filter(is_open));
             for host in hosts.iter().filter(|_| has_databases) {
                 self.compare_databases(role, views, host, budget)?;
             }
-            let [old_view, new_view] = views;
             let views: Vec<_> = views.into_iter().flatten().collect();
             for origin in hosts.iter().flat_map(|host| origins::origins(host, &views)) {
                 budget.spend(200)?;
@@ -150,7 +161,7 @@ impl DiffSearch<'_> {
     }
 
     fn report(&mut self, role: Option<&str>, reasons: Vec<WideningReason>) {
-        let role = role.filter(|_| !self.pair.new.roles.is_empty());
+        let role = role.filter(|_| !self.pair.new.is_anonymous());
         self.changes
             .extend(reasons.iter().map(|reason| PolicyChange {
                 certain: reason.is_sure,
@@ -174,7 +185,7 @@ impl DiffSearch<'_> {
         let mut is_same = true;
         model::each_case(
             &models,
-            scope.new.fixed.is_some(),
+            scope.new.needs_no_rule(),
             budget,
             |case, budget| {
                 for finding in self.findings(scope, case, &unchanged, budget)? {
@@ -185,7 +196,10 @@ impl DiffSearch<'_> {
                 Ok(())
             },
         )?;
-        match is_same && models.iter().any(|(_, is_changed)| *is_changed) {
+        match is_same
+            && !self.pair.only_refusals
+            && models.iter().any(|(_, is_changed)| *is_changed)
+        {
             true => self.compare_compound(scope, &models, &unchanged, budget),
             false => Ok(()),
         }
@@ -239,7 +253,7 @@ impl DiffSearch<'_> {
             |hit: &RuleMatch| hit.model.kind() == Some(RuleKind::Deny) && hit.always_holds();
         let can_pass = new_hits.iter().any(|hit| grants(&hit)) && !new_hits.iter().any(refuses);
         let is_same = |hit: &RuleMatch| unchanged.contains(&*hit.model.fingerprint);
-        if scope.new.fixed.is_none() && (!can_pass || case.hits.iter().all(is_same)) {
+        if !scope.new.needs_no_rule() && (!can_pass || case.hits.iter().all(is_same)) {
             return Ok(Vec::new());
         }
         let assignments = assignments(case, budget)?;
@@ -270,6 +284,7 @@ impl DiffSearch<'_> {
                     before.any(|old| {
                         let bare = PolicyOutcome {
                             limits: Vec::new(),
+                            deciders: Vec::new(),
                             ..old.clone()
                         };
                         self.pair.of_request(&bare, new).is_empty()
@@ -301,6 +316,9 @@ impl DiffSearch<'_> {
         (reason, old, new): Widening,
         budget: &mut StepBudget,
     ) -> Result<(), BudgetExhausted> {
+        if self.pair.only_refusals && !reason.is_sure {
+            return Ok(());
+        }
         let (origin, rules) = (scope.origin, [old.rule.clone(), new.rule.clone()]);
         let place = match (&new.service, new.level) {
             (None, _) => origin.host.to_string(),
@@ -407,13 +425,25 @@ impl<'a> PolicySide<'a> {
             view,
             models: of_rules.flatten().collect(),
             fixed: rules.is_none().then_some(any),
+            observed: (view.and_then(|view| view.observed_permit(origin)))
+                .map(|permit| PolicyOutcome::of(AccessLevel::Allow, permit)),
         }
+    }
+
+    fn needs_no_rule(&self) -> bool {
+        self.fixed.is_some() || self.observed.is_some()
     }
 
     fn outcome(&self, case: &RequestClass, hits: &[RuleMatch], truths: &[&str]) -> PolicyOutcome {
         match (&self.fixed, self.view) {
             (Some(fixed), _) => fixed.clone(),
-            (None, Some(view)) => PolicyOutcome::of_request_class(view, case, hits, truths, None),
+            (None, Some(view)) => {
+                let outcome = PolicyOutcome::of_request_class(view, case, hits, truths, None);
+                let asks =
+                    |hit: &RuleMatch| hit.model.kind() == Some(RuleKind::Ask) && hit.holds(truths);
+                let has_no_rule = outcome.rule.is_none() && !hits.iter().any(asks);
+                (self.observed.clone().filter(|_| has_no_rule)).unwrap_or(outcome)
+            }
             (None, None) => PolicyOutcome::denied(None),
         }
     }
@@ -425,10 +455,9 @@ impl<'a> PolicySide<'a> {
         let outcomes = allows.filter(|hit| hit.holds(truths)).filter_map(|hit| {
             Some(PolicyOutcome {
                 level: AccessLevel::Allow,
-                rule: None,
                 service: Some(hit.model.rule.service.clone()),
                 auth: hit.model.rule.effect.grant()?.auth,
-                limits: Vec::new(),
+                ..PolicyOutcome::denied(None)
             })
         });
         outcomes.collect()
@@ -441,6 +470,7 @@ impl ExampleVerdict {
             verdict: outcome.verdict(),
             rule: outcome.rule.clone(),
             secret: outcome.secret().cloned(),
+            service: outcome.service.clone(),
         }
     }
 }

@@ -30,6 +30,12 @@ impl DiffSearch<'_> {
         for (port, name) in listed {
             budget.spend(200)?;
             let target = DatabaseTarget::new(host.clone(), port, name);
+            let [old_view, _] = views;
+            if self.pair.only_refusals
+                && old_view.is_some_and(|it| it.allow_database(&target).is_ok())
+            {
+                continue;
+            }
             let [old, new] = views.map(|view| PolicyOutcome::of_database(view, &target));
             for reason in self.pair.of_request(&old, &new) {
                 let role = self.pair.new.role(role);

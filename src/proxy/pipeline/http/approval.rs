@@ -30,9 +30,7 @@ impl HttpRequest {
         // The person sees the headers as they would be sent, without those named in `Connection`.
         let mut headers = self.head.headers.clone();
         headers::strip_request(&mut headers, self.target.is_websocket());
-        if let Some(service) = ask.service() {
-            self.search_before_approval(context, service, &headers)?;
-        }
+        self.search_before_approval(context, ask, &headers)?;
         let (gateway, snapshot) = (context.gateway(), context.snapshot());
         let request = approval::ApprovalRequest {
             sandbox: context.sandbox().sandbox(),

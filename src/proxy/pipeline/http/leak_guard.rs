@@ -16,10 +16,12 @@ use tokio::task::JoinHandle;
 use super::HttpRequest;
 use crate::common::body::PollFrame;
 use crate::common::{Body, BoxError, Refusal, Sandbox};
-use crate::policy::{BodyNeed, Service};
+use crate::policy::{ApprovalRequired, BodyNeed, Service};
 use crate::proxy::Gateway;
 use crate::proxy::pipeline::identified::RequestContext;
-use crate::scan::leak::{LeakCheck, LeakCheckedBody, LeakCheckedStream, LeakFinding, Mode};
+use crate::scan::leak::{
+    LeakCheck, LeakCheckedBody, LeakCheckedStream, LeakFinding, LeakGuard, Mode,
+};
 use crate::secrets;
 
 /// A body of known length up to this size is searched before any of the request is sent.
@@ -73,23 +75,27 @@ impl HttpRequest {
     pub(super) fn search_before_approval(
         &mut self,
         context: &RequestContext<'_>,
-        service: &Service,
+        ask: &ApprovalRequired,
         headers: &HeaderMap,
     ) -> Result<(), Refusal> {
-        let Some(mode) = service.leak_guard else {
+        let Some((service, mode)) = ask.leak_guard() else {
             return Ok(());
         };
         let mut headers = headers.clone();
-        secrets::strip_headers(&mut headers, service);
+        secrets::strip_headers(&mut headers, ask.service().map_or(service, |own| own));
         let mut check = match mode {
             Mode::Refuse => recording_check(context, service, mode),
             // The finding is recorded later, if the request goes out.
-            Mode::Record => LeakCheck::new(context.snapshot().leak_guard(), mode, drop),
+            Mode::Record => LeakCheck::new(guard(context), mode, drop),
         };
         let searched = check.check_head(&self.target, &headers);
         self.hides_path = check.has_found();
         Ok(searched?)
     }
+}
+
+fn guard(context: &RequestContext<'_>) -> Arc<LeakGuard> {
+    (context.snapshot()).leak_guard(&context.sandbox().sandbox().role)
 }
 
 /// A search that writes a `leak` record and a metric for each finding.
@@ -101,7 +107,7 @@ fn recording_check(context: &RequestContext<'_>, service: &Service, mode: Mode) 
         Mode::Refuse => "refuse",
         Mode::Record => "record",
     };
-    LeakCheck::new(context.snapshot().leak_guard(), mode, move |finding| {
+    LeakCheck::new(guard(context), mode, move |finding| {
         let (kind, leaks) = (finding.kind(), &gateway.metrics.leaks);
         leaks.with_label_values(&[&service, kind, action]).inc();
         let record = json!({
@@ -109,7 +115,7 @@ fn recording_check(context: &RequestContext<'_>, service: &Service, mode: Mode) 
             "service": service, "kind": kind, "action": action,
         });
         // A request that goes out is always recorded. Only refusals are rate-limited.
-        if mode == Mode::Record || gateway.audit.should_record_refusal(&sandbox.id) {
+        if mode == Mode::Record || gateway.audit.should_record_refusal(sandbox.family_id()) {
             gateway.audit.record("leak", &record);
         }
     })

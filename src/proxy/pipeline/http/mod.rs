@@ -1,6 +1,8 @@
 //! An HTTP request, as the shared stages see it.
 
 mod approval;
+mod decide;
+pub mod internal;
 mod leak_guard;
 mod refusal;
 
@@ -99,9 +101,12 @@ impl PipelineRequest for HttpRequest {
         }
 
         // Search what is left for leaks, and count it against the limits.
-        let guarded = (permit.service()).and_then(|service| Some((service, service.leak_guard?)));
+        let guarded = permit.leak_guard();
         if let Some((service, mode)) = guarded {
             boxed_cold(self.apply_leak_guard(context, service, mode)).await?;
+        }
+        if !permit.deciders().is_empty() {
+            boxed_cold(self.ask_deciders(context, permit)).await?;
         }
         let limit_guard = self.reserve_limits(context, permit).await?;
         if guarded.is_some() {
@@ -162,7 +167,7 @@ impl HttpRequest {
         let (sandbox, policy) = (context.sandbox().sandbox(), context.policy());
         let mut buffered = None;
         if limits::needs_body(sandbox, policy, permit, &self.target) {
-            let max = permit.service().map_or(BODY_LIMIT, |it| it.max_body);
+            let max = (permit.metering_service()).map_or(BODY_LIMIT, |it| it.max_body);
             buffered = Some(boxed_cold(self.buffer(context, BodyNeed::Whole { max })).await?);
         }
         let usage = Usage::Request {
@@ -196,7 +201,10 @@ impl HttpRequest {
         context: &RequestContext<'_>,
         need: BodyNeed,
     ) -> Result<Buffered, Refusal> {
-        let (body, owner) = (mem::take(&mut self.body), &context.sandbox().sandbox().id);
+        let (body, owner) = (
+            mem::take(&mut self.body),
+            context.sandbox().sandbox().family_id(),
+        );
         let read = async {
             match need {
                 BodyNeed::Whole { max } => buffer::read(body, max, owner).await,

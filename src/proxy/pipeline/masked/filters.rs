@@ -53,7 +53,7 @@ impl ResponseFilters {
         let fields = service.map(|service| &service.mask_fields);
         Self {
             fields: fields.filter(|names| !names.is_empty()).cloned(),
-            is_metered: service.is_some_and(|service| service.meter.is_some()),
+            is_metered: permit.metering_service().is_some(),
             decoding: ResponseDecoding::new(memory),
             masker: snapshot.response_masker(target.origin()),
             tools: permit.tool_filter().cloned(),

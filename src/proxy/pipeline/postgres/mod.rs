@@ -88,9 +88,7 @@ async fn connect(mut recorded: Recorded<'_, SessionRequest>) -> Result<SessionRe
     let server = DatabaseServer::new(pool, permit, &request.target, exchange, login, log.clone());
     let (server, mut greeting) = ServerConnection::open(server, &request.settings).await?;
     // The sandbox is marked for `after` rules before it sees anything from the server.
-    if let Some(service) = permit.marks() {
-        context.sandbox().mark(gateway, service).await?;
-    }
+    context.sandbox().mark(context.gateway(), permit).await?;
     let registration = (gateway.postgres).register(context.client(), &server, &mut greeting);
     exchange.record_status(StatusCode::OK);
     let masker = snapshot.masker(&request.target.host);

@@ -156,7 +156,7 @@ impl StatementLog {
         records: impl AsRef<[StatementRecord<'_>]>,
     ) -> Result<(), Refusal> {
         // The anonymous sandbox has the gateway to itself, and so has no disk quota.
-        let client = Some(&*self.sandbox.id).filter(|&id| id != ANONYMOUS);
+        let client = Some(&**self.sandbox.family_id()).filter(|&id| id != ANONYMOUS);
         let audit = &self.gateway.audit;
         (audit.commit_all(client, "statement", records.as_ref(), size)).await
     }

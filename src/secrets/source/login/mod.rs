@@ -14,6 +14,7 @@ mod sign_out;
 mod source;
 
 pub use error::LoginRefused;
+pub use redirect::RedirectListener;
 pub use sign_in::{LoginPrompt, SignIn};
 pub use sign_out::{Revocation, sign_out};
 pub use source::LoginSource;

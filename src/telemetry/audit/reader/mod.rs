@@ -1,5 +1,6 @@
 //! Reads logs back: any number of files as one stream of records, in bounded memory.
 
+pub mod container_log;
 mod join;
 mod record;
 pub mod verify;
@@ -107,9 +108,10 @@ impl LogReader {
             }
             // A byte order mark may start any line, since logs get joined with `cat`.
             let text = line.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&line);
-            match text.trim_ascii() {
+            match container_log::without_prefix(text).trim_ascii() {
                 _ if !fits => self.skip(file, number, "it is too long to be an audit record"),
                 [] => {}
+                text if container_log::is_diagnostic(text) => {}
                 text => match ParsedRecord::parse(text) {
                     Ok(record) => visit(record)?,
                     Err(why) => self.skip(file, number, why),

@@ -5,6 +5,8 @@ use serde_json::error::Category;
 use time::OffsetDateTime;
 use time::format_description::well_known::Rfc3339;
 
+use crate::common::Labels;
+
 /// The events whose fields must have the types below. Any other may use the names as it likes.
 const KNOWN_EVENTS: [&str; 6] = [
     "request", "response", "refusals", "approval", "inbound", "program",
@@ -21,6 +23,8 @@ pub struct ParsedRecord {
     pub sandbox: Option<String>,
     pub sandbox_id: Option<String>,
     pub role: Option<String>,
+    pub parent_id: Option<String>,
+    pub labels: Labels,
     pub client: Option<String>,
     pub service: Option<String>,
     pub method: Option<String>,

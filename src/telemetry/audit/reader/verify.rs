@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 use serde::de::IgnoredAny;
 
+use super::container_log;
 use crate::common::text::printable;
 use crate::telemetry::audit::chain::{
     ChainHash, ChainHead, ChainedLine, Checkpoint, CheckpointReason, LINE_PREFIX, MAX_UNSIGNED,
@@ -35,6 +36,8 @@ pub struct VerifySummary<'a> {
     pub checkpoints: u64,
     /// Records that no signature vouches for.
     pub unsigned: u64,
+    /// Lines that no reader could take for a record, such as the gateway's diagnostics.
+    pub other_lines: u64,
     pub notices: Vec<VerifyFinding<'a>>,
     pub notices_omitted: u64,
 }
@@ -86,6 +89,11 @@ impl<'a> Verifier<'a> {
     }
 
     pub fn line(&mut self, line: &[u8], place: LineLocation<'a>) -> Result<(), VerifyFinding<'a>> {
+        let line = container_log::without_prefix(line);
+        if container_log::is_no_record(line) {
+            self.summary.other_lines += 1;
+            return Ok(());
+        }
         let Some(link) = ChainedLine::parse(line) else {
             return self.unparsed_line(line, place);
         };
@@ -296,5 +304,6 @@ impl<'a> LineLocation<'a> {
 
 /// The key that sorts files into the order in which they were begun.
 pub fn sort_key(first_line: &[u8]) -> Option<(Vec<u8>, u64)> {
-    ChainedLine::parse(first_line).map(|link| (link.time.to_vec(), link.head.seq))
+    ChainedLine::parse(container_log::without_prefix(first_line))
+        .map(|link| (link.time.to_vec(), link.head.seq))
 }

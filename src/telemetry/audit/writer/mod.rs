@@ -89,6 +89,11 @@ impl AuditLog {
         Ok(Self(shared))
     }
 
+    /// Names this gateway in every later record.
+    pub fn set_gateway_name(&self, name: &str) {
+        self.0.queue.lock().gateway_field = format!(r#","gateway":{}"#, serde_json::json!(name));
+    }
+
     /// Queues a record at once. The future ends when the operating system has it.
     pub fn commit(&self, event: &str, fields: &impl RecordFields) -> Commit {
         let (waiter, written) = oneshot::channel();

@@ -13,6 +13,8 @@ pub struct RecordQueue {
     pub text: Vec<u8>,
     pub entries: Vec<QueuedRecord>,
     pub lost: u64,
+    /// The `gateway` field of every record, behind a comma, or nothing.
+    pub gateway_field: String,
     clock: TimestampCache,
     /// A write has blocked for too long, so there is no point in waiting behind it.
     pub stuck: bool,
@@ -77,12 +79,18 @@ impl RecordQueue {
     }
 
     fn serialize(&mut self, event: &str, fields: &impl RecordFields) -> serde_json::Result<()> {
-        let Self { text, clock, .. } = self;
+        let Self {
+            text,
+            clock,
+            gateway_field,
+            ..
+        } = self;
         text.extend_from_slice(br#""time":""#);
         text.extend_from_slice(clock.now().as_bytes());
         text.extend_from_slice(br#"","event":""#);
         text.extend_from_slice(event.as_bytes());
         text.push(b'"');
+        text.extend_from_slice(gateway_field.as_bytes());
         fields.write(text)
     }
 }

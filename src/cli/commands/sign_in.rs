@@ -1,0 +1,101 @@
+//! `keystile sign-in`: gets an operator's token from the gateway's OpenID Connect issuer.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use aws_lc_rs::digest::{SHA256, digest};
+use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
+use http::Method;
+use serde::Deserialize;
+use serde_json::json;
+use url::Url;
+
+use crate::access::identity::random_hex;
+use crate::cli::Outcome;
+use crate::cli::admin_client::{AdminClient, run_and_print};
+use crate::cli::flags::AdminFlags;
+use crate::cli::output::listing::field;
+use crate::common::text::printable;
+use crate::secrets::RedirectListener;
+
+const TIMEOUT: Duration = Duration::from_secs(600);
+
+/// Sign in as an operator by OpenID Connect, and print the token
+///
+/// Use it as `export KEYSTILE_ADMIN_TOKEN=$(keystile sign-in)`. The token lasts as long as the
+/// issuer says.
+#[derive(clap::Args)]
+pub struct SignInArgs {
+    /// Where the issuer sends the browser back to [default: http://127.0.0.1:PORT/callback, on a free port]
+    #[arg(long, env = "KEYSTILE_REDIRECT_URL", value_name = "URL")]
+    redirect_url: Option<String>,
+    /// Only print the address to open
+    #[arg(long, env = "KEYSTILE_NO_BROWSER", value_parser = clap::builder::BoolishValueParser::new())]
+    no_browser: bool,
+    #[command(flatten)]
+    admin: AdminFlags,
+}
+
+#[derive(Deserialize)]
+struct Settings {
+    authorization_endpoint: String,
+    client_id: String,
+    scope: String,
+}
+
+pub fn run(args: SignInArgs) -> anyhow::Result<Outcome> {
+    let client = args.admin.client_without_token()?;
+    run_and_print(async {
+        let token = tokio::time::timeout(TIMEOUT, args.sign_in(&client)).await;
+        token.context("nobody signed in within 10 minutes")?
+    })
+}
+
+impl SignInArgs {
+    async fn sign_in(&self, client: &AdminClient) -> anyhow::Result<String> {
+        let settings = client.call(Method::GET, "/v1/oidc", None).await?;
+        let settings = Settings::deserialize(settings)
+            .ok()
+            .context("the gateway has no --oidc-issuer")?;
+        let listener = RedirectListener::bind(self.redirect_url.as_deref()).await?;
+        let (state, verifier, redirect_uri) =
+            (random_hex::<32>(), random_hex::<32>(), listener.url.clone());
+        let challenge = BASE64_URL_SAFE_NO_PAD.encode(digest(&SHA256, verifier.as_bytes()));
+        let mut url = Url::parse(&settings.authorization_endpoint)?;
+        ensure!(
+            url.scheme() == "https",
+            "the issuer's address is not an https URL"
+        );
+        url.query_pairs_mut().extend_pairs([
+            ("response_type", "code"),
+            ("client_id", &settings.client_id),
+            ("scope", &settings.scope),
+            ("redirect_uri", &redirect_uri),
+            ("state", &state),
+            ("code_challenge", &challenge),
+            ("code_challenge_method", "S256"),
+        ]);
+        eprintln!("Sign in at {url}");
+        if !self.no_browser {
+            let _ = open::that_detached(url.as_str());
+        }
+        let query = listener.receive().await?;
+        let answer = HashMap::<_, _>::from_iter(form_urlencoded::parse(query.as_bytes()));
+        let value = |name| answer.get(name).map(|value| &**value);
+        ensure!(
+            value("state") == Some(&state),
+            "the redirect does not answer this sign-in"
+        );
+        let refused = || {
+            format!(
+                "the issuer refused: {}",
+                printable(value("error").unwrap_or_default())
+            )
+        };
+        let code = value("code").with_context(refused)?;
+        let grant =
+            json!({ "code": code, "code_verifier": verifier, "redirect_uri": redirect_uri });
+        Ok(field(&client.post("/v1/oidc/token", grant).await?, "token") + "\n")
+    }
+}
