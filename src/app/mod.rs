@@ -155,7 +155,10 @@ impl App {
         (options.proxy.sandbox.iter()).for_each(|sandbox| identities.adopt(sandbox.clone()));
         background.spawn(supervised_forever("revocations", identities.clone().run()));
         let approvals = Arc::new(ApprovalQueue::new(store.clone(), audit.clone(), &metrics)?);
-        background.spawn(supervised_forever("approvals", approvals.clone().run()));
+        background.spawn(supervised_forever(
+            "approvals",
+            approvals.clone().run(identities.clone()),
+        ));
         let limits = Limits::start(store.clone(), audit.clone(), &metrics)?;
         let own_url = || local_url(proxy_address, options.tls.is_some());
         options.proxy.advertise = options.advertise.unwrap_or_else(own_url);
@@ -184,12 +187,18 @@ impl App {
         let endpoint_file = options.admin_tls.is_none().then(create_file).transpose()?;
         let admin_tls = options.admin_tls.as_ref().map(tls::ListenerCert::config);
 
+        let history = audit::history::History::new(&options.audit_log, &options.state_dir);
+        if gateway.settings.sandbox.is_none() {
+            history.index_in_background()?;
+        }
         let admin = Arc::new(Admin::new(
             gateway.clone(),
             &options.state_dir,
             admin_tls.transpose()?,
             options.operators,
             options.oidc,
+            history,
+            admin::Replicas::new(options.gateway_name, proxy_address.port()),
         )?);
         let reload = Arc::new(Notify::new());
         let reloader = reload::Reloader {

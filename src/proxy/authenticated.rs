@@ -61,6 +61,7 @@ impl AuthenticatedSandbox {
         snapshot: &Snapshot,
         peer: &Peer,
         password: Option<Secret>,
+        claimed_id: &std::sync::OnceLock<Arc<str>>,
     ) -> Result<Self, Refusal> {
         let (settings, policy) = (&gateway.settings, &snapshot.policy);
         if settings.sandbox.is_some() || policy.is_anonymous() {
@@ -74,7 +75,10 @@ impl AuthenticatedSandbox {
                 let why = "the policy has no roles by which to know it";
                 return Err(Refusal::Unauthenticated(why.into()));
             }
-            None => (identities.identify(policy, &snapshot.keyring, peer.ip(), password)).await?,
+            None => {
+                (identities.identify(policy, &snapshot.keyring, peer.ip(), password, claimed_id))
+                    .await?
+            }
         };
         let quota = gateway.quotas.of(identity.sandbox().family_id());
         Ok(Self { identity, quota })

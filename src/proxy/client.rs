@@ -41,6 +41,8 @@ pub struct ClientConnection {
     pub peer: Peer,
     /// The sandbox that opened the tunnel, after a CONNECT.
     pub tunnel_owner: OnceLock<AuthenticatedSandbox>,
+    /// The sandbox that its first refused login named.
+    claimed_id: OnceLock<Arc<str>>,
     /// Counts the connection against the first sandbox that used it.
     slot: OnceLock<ConnectionSlot>,
     /// Set only on HTTP/2.
@@ -130,6 +132,7 @@ impl ClientConnection {
             gateway: gateway.clone(),
             peer,
             tunnel_owner: OnceLock::new(),
+            claimed_id: OnceLock::new(),
             slot: OnceLock::new(),
             requests: AtomicU64::new(0),
             busy_guards: CapacityCounter::default(),
@@ -175,7 +178,9 @@ impl ClientConnection {
         password: Option<Secret>,
     ) -> Result<AuthenticatedSandbox, Refusal> {
         let (gateway, peer) = (&self.gateway, &self.peer);
-        let sandbox = AuthenticatedSandbox::authenticate(gateway, snapshot, peer, password).await?;
+        let sandbox =
+            AuthenticatedSandbox::authenticate(gateway, snapshot, peer, password, &self.claimed_id)
+                .await?;
         self.take_slot(|| (sandbox.quota).connection(snapshot.cap_per_sandbox(&gateway.settings)))?;
         Ok(sandbox)
     }
@@ -190,6 +195,7 @@ impl ClientConnection {
         Reporter {
             gateway: &self.gateway,
             peer: &self.peer,
+            claimed_id: self.claimed_id.get().map(|id| &**id),
             sandbox: sandbox.map(AuthenticatedSandbox::sandbox),
             summary,
         }

@@ -16,6 +16,7 @@ use crate::telemetry::audit::{self, AuditVerdict, RequestId, ResponseRecord};
 use crate::telemetry::metrics::Metrics;
 
 const MAX_METHOD: usize = 32;
+const MAX_MESSAGE: usize = 1024;
 /// With this many requests in flight, `response` records are written in batches.
 const BATCH_ABOVE: usize = 8;
 
@@ -25,6 +26,8 @@ pub struct Reporter<'a> {
     pub peer: &'a Peer,
     /// `None` for a client that could not be identified.
     pub sandbox: Option<&'a Arc<Sandbox>>,
+    /// The sandbox id that such a client's login names.
+    pub claimed_id: Option<&'a str>,
     pub summary: RequestSummary<'a>,
 }
 
@@ -37,6 +40,8 @@ pub struct RequestSummary<'a> {
     port: Option<u16>,
     path: Option<&'a str>,
     is_database: bool,
+    /// The body was read, so a refusal may quote it.
+    has_body: bool,
 }
 
 pub struct AuditOutcome<'a> {
@@ -47,6 +52,9 @@ pub struct AuditOutcome<'a> {
     pub secret: Option<&'a str>,
     pub code: Option<&'static str>,
     pub approval: Option<&'a str>,
+    pub approver: Option<&'a str>,
+    pub bytes_head: Option<u64>,
+    pub refusal: Option<&'a Refusal>,
 }
 
 /// The `ask` rule that a request matched, and its approval once it has one.
@@ -54,6 +62,7 @@ pub struct AskDetails {
     pub service: Option<Arc<str>>,
     pub rule: Option<Arc<str>>,
     pub id: Option<Arc<str>>,
+    pub approver: Option<Arc<str>>,
 }
 
 impl AskDetails {
@@ -62,6 +71,7 @@ impl AskDetails {
             service: ask.service().map(|service| service.name.clone()),
             rule: ask.rule().cloned(),
             id: None,
+            approver: None,
         }
     }
 }
@@ -76,6 +86,7 @@ impl<'a> RequestSummary<'a> {
             port: Some(origin.port),
             path: Some(target.path()),
             is_database: false,
+            has_body: false,
         }
     }
 
@@ -96,6 +107,10 @@ impl<'a> RequestSummary<'a> {
     pub fn hiding_path(mut self, hidden: bool) -> Self {
         self.path.take_if(|_| hidden);
         self
+    }
+
+    pub fn with_body(self, has_body: bool) -> Self {
+        Self { has_body, ..self }
     }
 
     pub fn is_path_hidden(&self) -> bool {
@@ -154,6 +169,9 @@ impl Reporter<'_> {
             secret: None,
             code: Some(refusal.code()),
             approval: refusal.approval().or_else(|| ask?.id.as_deref()),
+            approver: ask.and_then(|ask| ask.approver.as_deref()),
+            bytes_head: None,
+            refusal: Some(refusal),
         };
         if let Some(sandbox) = self.sandbox {
             let policy = &gateway.snapshot.load_full().policy;
@@ -174,6 +192,9 @@ impl Reporter<'_> {
             secret: None,
             code: Some("client_closed"),
             approval: ask.id.as_deref(),
+            approver: None,
+            bytes_head: None,
+            refusal: None,
         };
         if let Some(written) = self.unsent(&outcome, None) {
             written.detach();
@@ -193,6 +214,9 @@ impl Reporter<'_> {
     pub fn request(&self, snapshot: &Snapshot, outcome: &AuditOutcome) -> audit::Commit {
         let [method, host, path] = self.masked_fields(snapshot);
         let program = (self.peer.program()).map(|path| snapshot.all_secrets.mask_text(path));
+        let message = outcome
+            .refusal
+            .and_then(|refusal| self.message(snapshot, refusal));
         let record = audit::RequestRecord {
             id: outcome.id,
             sandbox: self.sandbox.map(|sandbox| &*sandbox.name),
@@ -211,6 +235,10 @@ impl Reporter<'_> {
             code: outcome.code,
             secret: outcome.secret,
             approval: outcome.approval,
+            approver: outcome.approver,
+            bytes_head: outcome.bytes_head,
+            message: message.as_deref().map(|it| truncate(it, MAX_MESSAGE)),
+            claimed_id: self.claimed_id.filter(|_| self.sandbox.is_none()),
             labels: (self.sandbox.map(|it| &it.labels)).filter(|it| !it.is_empty()),
             parent_id: self.sandbox.and_then(|it| Some(&*it.parent()?.id)),
             program: program.as_deref().map(|it| truncate(it, audit::MAX_PATH)),
@@ -238,6 +266,13 @@ impl Reporter<'_> {
                 bytes.with_label_values(&[service, direction]).inc_by(count);
             }
         }
+        let role = self.sandbox.map_or("", |sandbox| &sandbox.role);
+        let sent = record.bytes_up + outcome.bytes_head.unwrap_or(0);
+        gateway
+            .metrics
+            .sent_bytes
+            .with_label_values(&[role, service])
+            .inc_by(sent);
         if record.masked > 0 {
             masked.with_label_values(&[service]).inc_by(record.masked);
         }
@@ -269,6 +304,37 @@ impl Reporter<'_> {
             request: &format!("{method} {host}{port}{path}"),
             notes: &Vec::from_iter(notes.into_iter().flatten()),
         });
+    }
+
+    /// What the client was told, less any name that it quotes, if that may be from the body.
+    /// `None` if it may hold other text that is never logged.
+    fn message(&self, snapshot: &Snapshot, refusal: &Refusal) -> Option<String> {
+        // It quotes these cut short, and a part of a secret would not be masked.
+        let is_secret = |text: &str| snapshot.all_secrets.mask_text(text) != text;
+        let quotes_secret = [self.summary.method, self.summary.path]
+            .into_iter()
+            .flatten()
+            .any(is_secret);
+        let quotes_body = (refusal.rule())
+            .is_some_and(|it| it.ends_with(".vendor_fetch") || it.starts_with("decide:"));
+        if quotes_secret || quotes_body || refusal.code() == "unsupported_upgrade" {
+            return None;
+        }
+        let mut message = snapshot
+            .all_secrets
+            .mask_text(&refusal.message())
+            .into_owned();
+        if self.summary.has_body || self.summary.is_database {
+            // A quoted name may itself hold a backquote.
+            let quoted = message
+                .find('`')
+                .zip(message.rfind('`'))
+                .filter(|(first, last)| first < last);
+            if let Some((first, last)) = quoted {
+                message.replace_range(first + 1..last, "…");
+            }
+        }
+        Some(message)
     }
 
     /// The method, host and path with known secrets masked. Truncating them first could leave part

@@ -10,6 +10,7 @@ pub struct Metrics {
     registry: Registry,
     pub requests: IntCounterVec,
     pub bytes: IntCounterVec,
+    pub sent_bytes: IntCounterVec,
     pub masked: IntCounterVec,
     pub leaks: IntCounterVec,
     pub added_latency: Histogram,
@@ -53,6 +54,11 @@ impl Metrics {
                 "bytes_total",
                 "Body and tunnel bytes of ended exchanges.",
                 &["service", "direction"],
+            )?,
+            sent_bytes: counters(
+                "sent_bytes_total",
+                "URL, header, body and tunnel bytes that ended exchanges sent.",
+                &["role", "service"],
             )?,
             masked: counters(
                 "masked_total",

@@ -89,7 +89,7 @@ def test_the_api_keeps_an_operator_to_their_roles(company, origin_ca):
     gateway = company.gateway
     token = sign_in(gateway, origin_ca, "payments-lead").stdout.strip()
 
-    for path in ("sandboxes", "traffic", "roles"):
+    for path in ("sandboxes", "traffic", "roles", "requests?event=all", "requests/summary"):
         status, text = call(gateway, token, f"GET /v1/{path}")
         assert status == 200 and "payments" in text and "search" not in text, path
     for line, body, status in [

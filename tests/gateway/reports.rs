@@ -197,7 +197,12 @@ fn damage_is_reported_and_the_rest_is_read() {
         let run = |file| setup.run(&format!("{command} {file}"));
         let [clean, windows, damaged] =
             ["clean", "windows", "damaged"].map(|f| run(f).assert_exit(0));
-        assert_eq!([&windows.stdout, &damaged.stdout], [&clean.stdout; 2]);
+        let note = match command {
+            "audit report" => "4 lines could not be read, and are in no total.\n",
+            _ => "",
+        };
+        assert_eq!(windows.stdout, clean.stdout);
+        assert_eq!(damaged.stdout, format!("{note}{}", clean.stdout));
         assert_eq!(windows.stderr, "");
         assert_has(&damaged.stderr, "damaged:2: skipped, as it is too long");
         assert_has(&damaged.stderr, "damaged:12: skipped, as it is cut short");

@@ -11,6 +11,7 @@ use crate::store::StoreEntry;
 /// A guard on an approval. Dropping it unspent leaves the approval valid for a retry.
 pub struct Consent {
     pub approval: Arc<str>,
+    pub approver: Option<Arc<str>>,
     scope: String,
     /// Where to release it, and under which key. `None` for a grant, which is not used up.
     release_to: Option<(Arc<ApprovalQueue>, String)>,
@@ -26,9 +27,10 @@ impl Approved {
 }
 
 impl Consent {
-    pub(super) fn granted(approval: &str, scope: String) -> Self {
+    pub(super) fn granted(approval: &str, approver: Option<&str>, scope: String) -> Self {
         Self {
             approval: approval.into(),
+            approver: approver.map(Into::into),
             scope,
             release_to: None,
         }
@@ -43,7 +45,11 @@ impl Consent {
         // In its own task, so that a client's disconnect cannot fall between the write and the
         // guard.
         let taken = tokio::spawn(async move {
-            let mut consent = Self::granted(&entry.value.id, entry.value.scope.clone());
+            let mut consent = Self::granted(
+                &entry.value.id,
+                entry.value.operator.as_deref(),
+                entry.value.scope.clone(),
+            );
             let key = entry.key.clone();
             Ok(approvals.consume(entry).await?.then(|| {
                 consent.release_to = Some((approvals, key));

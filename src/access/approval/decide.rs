@@ -1,15 +1,18 @@
 //! The operator's side: listing pending approvals and deciding them.
 
+use std::collections::HashSet;
 use std::time::{Duration, SystemTime};
 
 use super::ApprovalQueue;
 use super::preview::RequestPreview;
 use super::record::{
-    APPROVALS, Approval, ApprovalDetails, ApprovalGrant, ApprovalState, GRANTS, PREVIEWS, grant_key,
+    APPROVALS, Approval, ApprovalDetails, ApprovalGrant, ApprovalState, GRANTS, HOLDS, PREVIEWS,
+    grant_key,
 };
 use crate::access::actor::{Actor, RoleScope};
 use crate::common::Refusal;
 use crate::store::{self, StoreEntry};
+use crate::telemetry::audit;
 
 const MAX_GRANT: Duration = Duration::from_secs(24 * 3600);
 const MAX_REASON: usize = 1000;
@@ -24,6 +27,8 @@ pub enum OperatorDecision {
 pub enum ApprovalError {
     #[error("there is no such approval; it may have expired")]
     NotFound,
+    #[error("there is no such grant; it may have ended")]
+    NoGrant,
     #[error("that approval has already been decided, or has expired")]
     Decided,
     #[error("{0}")]
@@ -39,21 +44,40 @@ impl From<store::StoreError> for ApprovalError {
 }
 
 impl ApprovalQueue {
-    /// Lists pending approvals in the order of their ids.
+    /// Lists pending approvals, each with a key that sorts in this order: every sandbox's oldest,
+    /// then every sandbox's second, and so on. So no sandbox can bury another's request.
     pub async fn list(
         &self,
         roles: &RoleScope,
-        after: &str,
-        limit: usize,
-    ) -> Result<Vec<ApprovalDetails>, ApprovalError> {
+    ) -> Result<Vec<(String, ApprovalDetails)>, ApprovalError> {
         let pending = self.pending().await?;
         let mut waiting = Vec::from_iter(pending.into_iter().map(|entry| entry.value));
-        waiting.retain(|approval| approval.id.as_str() > after && !approval.is_overdue());
-        waiting.retain(|approval| approval.is_within(roles));
-        waiting.sort_by(|a, b| a.id.cmp(&b.id));
-        waiting.truncate(limit);
-        let details = |approval: Approval| approval.into_details(None);
-        Ok(waiting.into_iter().map(details).collect())
+        waiting.retain(|approval| !approval.is_overdue() && approval.is_within(roles));
+
+        let holds = if waiting.is_empty() {
+            Vec::new()
+        } else {
+            self.store.list::<bool>(HOLDS).await?
+        };
+        let held = HashSet::<_>::from_iter(
+            holds
+                .iter()
+                .filter_map(|it| Some(it.key.split_once(':')?.0)),
+        );
+
+        let mut listed = Vec::from_iter(waiting.into_iter().map(|approval| {
+            let turn = approval.turn;
+            let key = format!(
+                "{turn:09}-{}-{}",
+                audit::timestamp(approval.created),
+                approval.id
+            );
+            let mut details = approval.into_details(None);
+            details.client_waits = Some(held.contains(&*details.id));
+            (key, details)
+        }));
+        listed.sort_by(|a, b| a.0.cmp(&b.0));
+        Ok(listed)
     }
 
     pub async fn describe(
@@ -104,6 +128,7 @@ impl ApprovalQueue {
             let key = grant_key(&approval.sandbox_id, &approval.scope);
             let grant = ApprovalGrant {
                 approval: id.into(),
+                details: Some(approval.clone()),
             };
             let stored = self.store.put(GRANTS, &key, &grant, granted_until).await;
             stored.inspect_err(|_| self.record_event("grant_failed", &approval))?;

@@ -6,6 +6,7 @@
 mod consent;
 mod decide;
 mod fingerprint;
+mod grants;
 mod preview;
 mod record;
 mod waiters;
@@ -26,6 +27,8 @@ pub use decide::{ApprovalError, OperatorDecision};
 pub use record::{Approval, ApprovalDetails};
 pub use webhook::WebhookClient;
 
+use super::actor::RoleScope;
+use super::identity::Identities;
 use crate::common::{Refusal, Sandbox, Target};
 use crate::policy::{ApprovalRequired, Policy};
 use crate::scan::mask::Masker;
@@ -35,8 +38,10 @@ use crate::telemetry::metrics::Metrics;
 use fingerprint::scope;
 use record::{APPROVALS, ApprovalGrant, ApprovalState, GRANTS, PREVIEWS, rfc3339};
 
+/// A sandbox that has none waiting may go up to twice this, so that others cannot shut it out.
 const MAX_WAITING: usize = 500;
 const MAX_WAITING_PER_SANDBOX: usize = 20;
+const UNANSWERED: &str = "nobody answered in time";
 /// How often a held request looks for a decision that was made through another process.
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
@@ -59,6 +64,8 @@ pub struct ApprovalRequest<'a> {
     pub target: &'a Target,
     /// The path must be kept out of logs and webhooks.
     pub hides_path: bool,
+    /// The store has the sandbox, unlike that of `run` or an anonymous one.
+    pub is_registered: bool,
     pub headers: &'a HeaderMap,
     pub body: &'a [u8],
     /// Masks the gateway's secrets in what the operator sees.
@@ -103,6 +110,7 @@ impl ApprovalQueue {
         let key = fingerprint::digest(&request.sandbox.id, &scope, target, headers, body);
         let grant_key = record::grant_key(&request.sandbox.id, &scope);
         let waiter_slot = self.waiters.try_acquire(request.sandbox.family_id());
+        let mut marker = None;
         loop {
             let decided = self.decided.notified();
             let entry = self.store.get::<Approval>(APPROVALS, &key).await?;
@@ -121,7 +129,12 @@ impl ApprovalQueue {
                 {
                     self.consume(entry).await?;
                 }
-                return Ok(Consent::granted(&grant.value.approval, scope));
+                let approver = grant.value.details.and_then(|it| it.operator);
+                return Ok(Consent::granted(
+                    &grant.value.approval,
+                    approver.as_deref(),
+                    scope,
+                ));
             }
             let id = match entry {
                 Some(entry) if entry.value.state == ApprovalState::Approved => {
@@ -131,7 +144,7 @@ impl ApprovalQueue {
                     continue;
                 }
                 Some(entry) if entry.value.is_overdue() => {
-                    self.expire(entry).await?;
+                    self.expire(entry, UNANSWERED).await?;
                     continue;
                 }
                 Some(entry) if entry.value.state == ApprovalState::Pending => entry.value.id,
@@ -148,6 +161,11 @@ impl ApprovalQueue {
             }
             if !request.sandbox.is_live() {
                 return Err(Refusal::Unauthenticated("its sandbox has ended".into()));
+            }
+            if marker.is_none() {
+                marker = Some(
+                    waiters::HoldMarker::put(&self.store, &id, deadline - Instant::now()).await,
+                );
             }
             let _ = timeout_at(deadline.min(Instant::now() + POLL_INTERVAL), decided).await;
         }
@@ -188,12 +206,21 @@ impl ApprovalQueue {
             entry.value.family_id() == &**request.sandbox.family_id()
         };
         let own = waiting.iter().filter(is_own).count();
-        if own >= MAX_WAITING_PER_SANDBOX || waiting.len() >= MAX_WAITING {
+        if own >= MAX_WAITING_PER_SANDBOX
+            || waiting.len() >= MAX_WAITING * if own == 0 { 2 } else { 1 }
+        {
             return Err(Refusal::Overloaded(
                 "too many requests already wait for approval".into(),
             ));
         }
-        let approval = Approval::new(request, scope);
+        let mut approval = Approval::new(request, scope);
+        // Never before an older one of its own.
+        approval.turn = (waiting
+            .iter()
+            .filter(is_own)
+            .map(|it| it.value.turn + 1)
+            .max())
+        .unwrap_or(0);
         let expires = Some(approval.stored_until());
         let preview = preview::render(request);
         self.store
@@ -216,10 +243,10 @@ impl ApprovalQueue {
         Ok(self.update(entry, "used", mark_used).await?.is_some())
     }
 
-    async fn expire(&self, entry: StoreEntry<Approval>) -> Result<(), Refusal> {
+    async fn expire(&self, entry: StoreEntry<Approval>, reason: &str) -> Result<(), Refusal> {
         let reject = |approval: &mut Approval| {
             approval.decide(ApprovalState::Rejected, None);
-            approval.reason = Some("nobody answered in time".into());
+            approval.reason = Some(reason.into());
         };
         self.update(entry, "expired", reject).await.map(drop)
     }
@@ -255,13 +282,26 @@ impl ApprovalQueue {
     }
 
     /// Rejects approvals that were not decided in time, even if their clients have stopped
-    /// retrying.
-    pub async fn run(self: Arc<Self>) {
+    /// retrying. Removes the approvals and grants of sandboxes that have ended.
+    pub async fn run(self: Arc<Self>, identities: Arc<Identities>) {
+        let has_ended =
+            async |it: &Approval| it.is_registered && identities.has_ended(&it.sandbox_id).await;
         loop {
             tokio::time::sleep(Duration::from_secs(2)).await;
             for entry in self.pending().await.unwrap_or_default() {
                 if entry.value.is_overdue() {
-                    let _ = self.expire(entry).await;
+                    let _ = self.expire(entry, UNANSWERED).await;
+                } else if has_ended(&entry.value).await {
+                    let _ = self.expire(entry, "its sandbox has ended").await;
+                }
+            }
+            for (key, grant) in self
+                .visible_grants(&RoleScope::All)
+                .await
+                .unwrap_or_default()
+            {
+                if has_ended(&grant).await {
+                    let _ = self.store.delete(GRANTS, &key).await;
                 }
             }
         }

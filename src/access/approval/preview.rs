@@ -48,6 +48,8 @@ pub fn render(request: &ApprovalRequest<'_>) -> RequestPreview {
         String::from_iter(form_urlencoded::parse(start).map(line)).into_bytes()
     } else if serde_json::from_slice::<serde::de::IgnoredAny>(start).is_ok() {
         indent(start)
+    } else if is_binary(start) && !masker.finds_secret(start) {
+        hex_dump(start)
     } else {
         start.to_vec()
     };
@@ -60,6 +62,27 @@ pub fn render(request: &ApprovalRequest<'_>) -> RequestPreview {
         body_bytes: body.len(),
         body_cut: readable.len() > MAX_SHOWN || start.len() < decoded.len(),
     }
+}
+
+/// A character that is only cut short at the end does not count.
+fn is_binary(body: &[u8]) -> bool {
+    body.contains(&0) || str::from_utf8(body).is_err_and(|error| error.error_len().is_some())
+}
+
+fn hex_dump(bytes: &[u8]) -> Vec<u8> {
+    let bytes = bytes.get(..MAX_SHOWN).unwrap_or(bytes);
+    let line = |row: &[u8]| {
+        let hex = String::from_iter(row.iter().map(|byte| format!("{byte:02x} ")));
+        let text = row.iter().map(|&it| {
+            if it.is_ascii_graphic() {
+                it.into()
+            } else {
+                '.'
+            }
+        });
+        format!("{hex:48}{}\n", String::from_iter(text))
+    };
+    String::from_iter(bytes.chunks(16).map(line)).into_bytes()
 }
 
 /// Lays out valid JSON by its white space alone. Parsing and printing it again would drop a

@@ -14,6 +14,8 @@ use crate::telemetry::audit;
 pub const APPROVALS: &str = "approval";
 /// Keyed by the approval's id, and kept only while the approval is pending.
 pub const PREVIEWS: &str = "approval_view";
+/// One for each client that is waiting, keyed by the approval's id and a random number.
+pub const HOLDS: &str = "approval_hold";
 /// Keyed by [`grant_key`].
 pub const GRANTS: &str = "approval_grant";
 
@@ -27,6 +29,12 @@ pub struct Approval {
     /// For a child, the id of its first ancestor.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     family_id: Option<String>,
+    /// The store has its sandbox, so any gateway can tell when that ends.
+    #[serde(default)]
+    pub(super) is_registered: bool,
+    /// Its place among those of its sandbox that wait, from 0.
+    #[serde(default)]
+    pub(super) turn: usize,
     pub role: String,
     /// Set if an ancestor's rule may be what asks.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -60,6 +68,9 @@ pub enum ApprovalState {
 #[derive(Serialize, Deserialize)]
 pub struct ApprovalGrant {
     pub approval: String,
+    /// Earlier versions did not record it.
+    #[serde(default)]
+    pub details: Option<Approval>,
 }
 
 pub fn grant_key(sandbox_id: &str, scope: &str) -> String {
@@ -89,6 +100,9 @@ pub struct ApprovalDetails {
     operator: Option<String>,
     reason: Option<String>,
     granted_until: Option<String>,
+    /// Whether a client is waiting for the answer now. Only in a list of those that are pending.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) client_waits: Option<bool>,
     #[serde(skip_serializing_if = "Option::is_none")]
     request: Option<RequestPreview>,
 }
@@ -110,6 +124,8 @@ impl Approval {
             id: format!("ap_{:012x}", fastrand::u64(..1 << 48)),
             state: ApprovalState::Pending,
             scope: scope.into(),
+            is_registered: request.is_registered,
+            turn: 0,
             sandbox: sandbox.name.to_string(),
             sandbox_id: sandbox.id.to_string(),
             family_id: sandbox.parent().map(|_| sandbox.family_id().to_string()),
@@ -139,6 +155,37 @@ impl Approval {
             operator: None,
             reason: None,
             granted_until: None,
+        }
+    }
+
+    /// What is known of a grant that has no details.
+    pub(super) fn of_bare_grant(id: String, key: &str, until: Option<SystemTime>) -> Self {
+        let (scope, sandbox_id) = key.split_once(':').unwrap_or_default();
+        let time = until.unwrap_or(SystemTime::UNIX_EPOCH);
+        Self {
+            id,
+            state: ApprovalState::Approved,
+            scope: scope.into(),
+            sandbox: sandbox_id.into(),
+            sandbox_id: sandbox_id.into(),
+            family_id: None,
+            is_registered: false,
+            turn: 0,
+            role: String::new(),
+            ancestor_roles: Vec::new(),
+            service: None,
+            rule: None,
+            message: None,
+            method: String::new(),
+            origin: String::new(),
+            host: String::new(),
+            path: String::new(),
+            created: time,
+            expires: time,
+            life: Duration::ZERO,
+            operator: None,
+            reason: None,
+            granted_until: until,
         }
     }
 
@@ -185,6 +232,7 @@ impl Approval {
             operator: self.operator,
             reason: self.reason,
             granted_until: self.granted_until.map(rfc3339),
+            client_waits: None,
             request,
         }
     }

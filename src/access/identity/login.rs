@@ -1,7 +1,7 @@
 //! Authenticates a client by its address and proxy password.
 
 use std::net::IpAddr;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use super::proof::LoginProof;
 use super::record::SandboxKind;
@@ -16,12 +16,14 @@ const NO_LOGIN: &str = "it needs the sandbox's token as the proxy password";
 const WRONG_PASSWORD: &str = "the proxy password is unknown, expired or revoked";
 
 impl Identities {
+    /// If it fails, `claimed_id` gets the sandbox that the login names, if any.
     pub async fn identify(
         &self,
         policy: &Policy,
         keyring: &SecretKeyring,
         peer: IpAddr,
         password: Option<&str>,
+        claimed_id: &OnceLock<Arc<str>>,
     ) -> Result<VerifiedIdentity, Refusal> {
         if policy.is_anonymous() {
             return Ok(VerifiedIdentity::anonymous(self.anonymous.clone()));
@@ -33,7 +35,15 @@ impl Identities {
         let is_ambiguous = |first: &Role| by_address().any(|role| role.name != first.name);
         // Boxed, so that these futures do not enlarge every connection's task.
         let identity = match (password, network_role) {
-            (Some(password), _) => Box::pin(self.by_password(policy, keyring, password)).await?,
+            (Some(password), _) => {
+                let found = Box::pin(self.by_password(policy, keyring, password)).await;
+                let id = token::sandbox_id_in(password)
+                    .filter(|id| id.bytes().all(|it| it.is_ascii_hexdigit()));
+                if let (Err(_), Some(id)) = (&found, id) {
+                    claimed_id.get_or_init(|| id.into());
+                }
+                found?
+            }
             (None, Some(role)) if is_ambiguous(role) => return Err(unauthenticated(TWO_ROLES)),
             (None, Some(role)) => {
                 let candidate =
@@ -46,7 +56,10 @@ impl Identities {
         if by_address().any(|role| is_second_role(policy, role, identity.sandbox())) {
             return Err(unauthenticated(TWO_ROLES));
         }
-        self.revalidate(&identity, policy, keyring)?;
+        if let Err(refusal) = self.revalidate(&identity, policy, keyring) {
+            claimed_id.get_or_init(|| identity.sandbox().id.clone());
+            return Err(refusal);
+        }
         Ok(identity)
     }
 

@@ -289,6 +289,17 @@ impl Identities {
         Ok(self.catch_up().await?)
     }
 
+    /// False, too, if the store cannot say.
+    pub async fn has_ended(&self, id: &str) -> bool {
+        let is_live = || {
+            self.table
+                .read()
+                .get_by_id(id)
+                .is_some_and(|it| it.sandbox.is_live())
+        };
+        !is_live() && self.catch_up().await.is_ok() && !is_live()
+    }
+
     pub fn role_of(&self, id: &str) -> Option<Arc<str>> {
         Some(self.table.read().get_by_id(id)?.record.role.clone())
     }

@@ -12,6 +12,7 @@ mod log_ring;
 mod oidc;
 mod operator_names;
 mod operators;
+mod replicas;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -28,9 +29,11 @@ use tokio::net::TcpListener;
 pub use credentials::TOKEN_FILE;
 pub use endpoint_file::AdminEndpointFile;
 pub use oidc::OidcSettings;
+pub use replicas::Replicas;
 
 use crate::common::runtime::tasks;
 use crate::proxy::Gateway;
+use crate::telemetry::audit::history::History;
 
 pub struct Admin {
     pub gateway: Arc<Gateway>,
@@ -39,6 +42,8 @@ pub struct Admin {
     credentials: credentials::OperatorTokens,
     oidc: Option<oidc::Oidc>,
     traffic: Arc<api::Traffic>,
+    history: Arc<History>,
+    replicas: Replicas,
 }
 
 impl Admin {
@@ -49,12 +54,16 @@ impl Admin {
         tls: Option<Arc<rustls::ServerConfig>>,
         operators: Option<PathBuf>,
         oidc: Option<OidcSettings>,
+        history: Arc<History>,
+        replicas: Replicas,
     ) -> anyhow::Result<Self> {
         Ok(Self {
             oidc: oidc.map(|settings| oidc::Oidc::new(settings, gateway.dialer.clone())),
             traffic: api::Traffic::subscribe(&gateway.audit),
             gateway,
             draining: AtomicBool::new(false),
+            history,
+            replicas,
             tls,
             credentials: credentials::OperatorTokens::open(state_dir, operators)?,
         })
@@ -72,6 +81,7 @@ pub async fn serve(listener: TcpListener, admin: Arc<Admin>) {
         .with_state(admin.clone());
     tokio::select! {
         () = connections::accept(listener, tls, routes) => {}
+        _ = admin.replicas.register(&admin.gateway.store) => {}
         _ = admin.traffic.sample_totals(&admin.gateway.metrics) => {}
     }
 }

@@ -73,6 +73,8 @@ pub struct ExchangeParams {
     pub subject: Subject,
     pub hides_path: bool,
     pub approval: Option<Arc<str>>,
+    pub approver: Option<Arc<str>>,
+    pub bytes_head: Option<u64>,
     pub _slot: RequestSlot,
     pub limit_guard: LimitGuard,
 }

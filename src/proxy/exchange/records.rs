@@ -29,6 +29,7 @@ impl Exchange {
             gateway: &self.gateway,
             peer: &self.params.peer,
             sandbox: Some(self.sandbox()),
+            claimed_id: None,
             summary: summary.hiding_path(self.params.hides_path),
         }
     }
@@ -42,6 +43,9 @@ impl Exchange {
             secret: self.secret(),
             code,
             approval: self.params.approval.as_deref(),
+            approver: self.params.approver.as_deref(),
+            bytes_head: self.params.bytes_head,
+            refusal: None,
         }
     }
 }

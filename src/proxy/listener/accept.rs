@@ -112,6 +112,7 @@ fn has_capacity(gateway: &Gateway) -> bool {
 async fn refuse_overloaded(gateway: &Gateway, kind: &ListenerKind, peer: Peer, stream: TcpStream) {
     let refusal = Refusal::Overloaded("it has as many connections as it can take".into());
     let reporter = Reporter {
+        claimed_id: None,
         gateway,
         peer: &peer,
         sandbox: None,

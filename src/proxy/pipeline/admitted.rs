@@ -33,6 +33,8 @@ impl<'c, P: PipelineRequest> Permitted<'c, P> {
             subject: verdict.subject,
             hides_path: request.protocol.summary().is_path_hidden(),
             approval: context.approval_id().cloned(),
+            approver: context.approver().cloned(),
+            bytes_head: request.protocol.bytes_head(),
             _slot: verdict.slot,
             limit_guard,
         };

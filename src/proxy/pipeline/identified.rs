@@ -26,6 +26,11 @@ pub trait PipelineRequest: Send {
         0
     }
 
+    /// The size of what it carries out beside its body.
+    fn bytes_head(&self) -> Option<u64> {
+        None
+    }
+
     /// Reads as much of the request as the policy needs, and returns what is to be judged.
     fn subject(
         &mut self,
@@ -143,6 +148,10 @@ impl<'c> RequestContext<'c> {
         self.approval.as_ref()?.id.as_ref()
     }
 
+    pub fn approver(&self) -> Option<&Arc<str>> {
+        self.approval.as_ref()?.approver.as_ref()
+    }
+
     pub(super) fn begin_approval(&mut self, ask: &ApprovalRequired) {
         self.approval = Some(Box::new(AskDetails::new(ask)));
     }
@@ -151,6 +160,7 @@ impl<'c> RequestContext<'c> {
     pub(super) fn resume_with(&mut self, consent: Consent) {
         if let Some(approval) = &mut self.approval {
             approval.id = Some(consent.approval.clone());
+            approval.approver = consent.approver.clone();
         }
         self.consent = Some(Box::new(consent));
         self.arrived = Instant::now();

@@ -78,9 +78,13 @@ impl SecretEntry {
     }
 
     pub(super) fn summary(&self) -> SlotSummary {
-        match &self.slots {
+        let summary = match &self.slots {
             EntrySlots::Shared(slot) => SlotSummary::of([slot]),
             EntrySlots::PerSandbox(slots) => SlotSummary::of(slots.read().values()),
+        };
+        SlotSummary {
+            is_supplied: !self.supplied.is_empty(),
+            ..summary
         }
     }
 

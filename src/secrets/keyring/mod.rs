@@ -14,7 +14,7 @@ use std::time::SystemTime;
 use futures_util::future::{join_all, try_join_all};
 use serde::Serialize;
 
-use super::lease::{FetchFailure, Lease, LeaseManager};
+use super::lease::{FOREVER, FetchFailure, Lease, LeaseManager};
 use super::{SecretName, SecretSpecs, SecretUnset, SourceSpec};
 use crate::common::{Refusal, Sandbox, Secret, boxed_cold};
 use crate::policy::{Policy, Role};
@@ -74,7 +74,10 @@ pub struct SecretStatus {
     leases: usize,
     /// How many values failed their last fetch.
     failing: usize,
-    /// When the earliest value stops being sent, unless it is renewed or read again.
+    /// The failure that has lasted longest, with secrets masked.
+    pub error: Option<Arc<str>>,
+    failing_since: Option<String>,
+    /// When the earliest value stops being sent, unless it is renewed or read again. Null if never.
     usable_until: Option<String>,
     /// Null if no service sends it.
     uses: Option<u64>,
@@ -258,7 +261,15 @@ impl SecretKeyring {
                 name: name.to_string(),
                 leases: summary.live,
                 failing: summary.failing,
-                usable_until: summary.usable_until.map(format),
+                failing_since: summary
+                    .oldest_failure
+                    .as_ref()
+                    .map(|(since, _)| format(*since)),
+                error: summary.oldest_failure.map(|(_, cause)| cause),
+                usable_until: summary
+                    .usable_until
+                    .filter(|end| *end < SystemTime::now() + FOREVER / 2)
+                    .map(format),
                 uses: entry.uses.as_ref().map(|uses| uses.get()),
             }
         };

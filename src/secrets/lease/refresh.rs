@@ -316,6 +316,7 @@ impl RefreshTask {
         }
         self.slot.settle(|state| {
             state.failure = Some(cause);
+            state.failing_since.get_or_insert_with(SystemTime::now);
             state
                 .lease
                 .take_if(|it| it.is_replaced() || unset.is_some());

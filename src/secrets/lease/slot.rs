@@ -40,6 +40,8 @@ pub struct SlotState {
     pub lease: Option<Arc<Lease>>,
     /// The cause, if the last fetch failed.
     pub failure: Option<FetchFailure>,
+    /// When fetches began to fail.
+    pub failing_since: Option<SystemTime>,
     /// Nothing is fetched until a request needs the value.
     pub is_idle: bool,
     /// Set with `failure`, if only the user can supply a value.
@@ -53,11 +55,23 @@ pub struct SlotState {
 pub struct SlotSummary {
     pub live: usize,
     pub failing: usize,
+    /// The failure that has lasted longest: since when, and why.
+    pub oldest_failure: Option<(SystemTime, FetchFailure)>,
+    /// Each value is made from a user's own.
+    pub is_supplied: bool,
     /// The earliest time at which one of the live leases stops being sent.
     pub usable_until: Option<SystemTime>,
 }
 
 impl SlotSummary {
+    /// The failures that are the operator's to mend. One user's bad token is not, but a failure for
+    /// every user may be.
+    pub fn alarming(&self) -> usize {
+        match self.is_supplied && (self.failing < 2 || self.live > 0) {
+            true => 0,
+            false => self.failing,
+        }
+    }
     pub fn of<'a>(slots: impl IntoIterator<Item = &'a Arc<LeaseSlot>>) -> Self {
         let mut summary = Self::default();
         for slot in slots {
@@ -65,6 +79,8 @@ impl SlotSummary {
             let until = state.live().map(|lease| lease.usable_until);
             summary.live += usize::from(until.is_some());
             summary.failing += usize::from(state.failure.is_some());
+            let failure = state.failing_since.zip(state.failure.clone());
+            summary.oldest_failure = summary.oldest_failure.into_iter().chain(failure).min();
             summary.usable_until = summary.usable_until.into_iter().chain(until).min();
         }
         summary

@@ -143,7 +143,7 @@ impl Collector for LeaseGauges {
         let secrets = active.as_ref().and_then(Weak::upgrade);
         for (name, summary) in secrets.iter().flat_map(|secrets| secrets.summaries()) {
             (self.live.with_label_values(&[name])).set(summary.live as i64);
-            (self.failing.with_label_values(&[name])).set(summary.failing as i64);
+            (self.failing.with_label_values(&[name])).set(summary.alarming() as i64);
             if let Some(first) = summary.usable_until {
                 (self.remaining_life.with_label_values(&[name]))
                     .set(time_until(first).as_secs() as i64);

@@ -1,13 +1,15 @@
 //! The audit log: hash-chained JSON Lines, written before a request leaves.
 //!
-//! `writer` appends to the log and `reader` reads and verifies it. Both share the format in
-//! `record`, `chain` and `keys`.
+//! `writer` appends to the log `reader` reads and verifies it, `history` searches it and `summary`
+//! adds it up. They share the format in `record`, `chain` and `keys`.
 
 mod chain;
 mod console;
+pub mod history;
 mod keys;
 pub mod reader;
 mod record;
+pub mod summary;
 mod writer;
 
 pub use console::{ConsoleLine, print};

@@ -47,6 +47,14 @@ pub struct RequestRecord<'a> {
     pub program: Option<&'a str>,
     pub labels: Option<&'a Labels>,
     pub parent_id: Option<&'a str>,
+    /// The size of a forwarded request's path, query and headers.
+    pub bytes_head: Option<u64>,
+    /// The operator who approved it.
+    pub approver: Option<&'a str>,
+    /// What a refused client was told.
+    pub message: Option<&'a str>,
+    /// The sandbox that a refused login names. Nothing proves that it was that one.
+    pub claimed_id: Option<&'a str>,
 }
 
 pub struct ResponseRecord<'a> {
@@ -189,7 +197,7 @@ fn quote(out: &mut Vec<u8>, text: &[u8]) {
 }
 
 fields!(RequestRecord: id, sandbox, sandbox_id, role, client, service, method, scheme, host, port, path,
-    verdict, rule, code, secret; approval, program, labels, parent_id);
+    verdict, rule, code, secret; approval, program, labels, parent_id, bytes_head, approver, message, claimed_id);
 fields!(ResponseRecord: id, status, bytes_up, bytes_down, duration_ms, masked, code; tokens, spend, unsearched);
 fields!(StatementRecord: id, sandbox, sandbox_id, role, service, database, kind; sql, length, name,
     portal, function, user, settings);

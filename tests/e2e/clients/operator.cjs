@@ -74,7 +74,7 @@ async function demo(page) {
   await visit(page, "Approvals");
   await button(page, "Approve once").click();
   await visit(page, "Traffic");
-  await page.getByLabel("Verdict").selectOption("Approved");
+  await page.getByLabel("Verdict", { exact: true }).selectOption("Approved");
   await rowWith(page, "/v1/refunds").getByText("200", { exact: true }).waitFor();
 }
 

@@ -37,6 +37,7 @@ class Gateway:
         ready: bool = True,
         files: Mapping[str, object] = {},
         state: Path | None = None,
+        admin: str = "127.0.0.1:0",
     ) -> None:
         """`within` is a wrapper command that execs the gateway, such as `prlimit`.
 
@@ -49,7 +50,7 @@ class Gateway:
         for name, content in {"keystile.yaml": {"version": 1, **policy}, **files}.items():
             self.write(name, content)
         argv: list[Arg] = [os.environ["KEYSTILE_BIN"], "serve", "--state-dir", self.state]
-        argv += ["--listen", "127.0.0.1:0", "--admin", "127.0.0.1:0"]
+        argv += ["--listen", "127.0.0.1:0", "--admin", admin]
         argv += ["--audit-log", self._audit_log, *flags]
         self.process = Process([*within, *argv], self.home, {**NAMED_POLICY, **env})
 

@@ -35,6 +35,8 @@ fn every_described_operation_is_served_and_guarded_as_described() {
             let line = format!("{} {path}", method.to_uppercase());
             let body = if path == "/v1/sandboxes" {
                 r#"{"role":"coder"}"#
+            } else if path == "/v1/approvals/reject" {
+                r#"{"ids":["x"]}"#
             } else if path == "/v1/explain" {
                 r#"{"method":"GET","url":"https://a.test/","role":"coder"}"#
             } else {
@@ -55,7 +57,10 @@ fn every_described_operation_is_served_and_guarded_as_described() {
             match operation["security"][0]["operator"][0].as_str() {
                 Some("view") => assert!(status == 200 || status == 404, "{line}: {reply}"),
                 Some("approve") => {
-                    assert_eq!(status, 404, "{line}: {reply}");
+                    assert!(
+                        status == 404 || reply == json!({ "items": [] }),
+                        "{line}: {reply}"
+                    );
                     assert_eq!(call(&gateway, MANAGER, &line, body).0, 403, "{line}");
                 }
                 Some(_) => assert_eq!(status, 403, "{line}"),
@@ -113,7 +118,9 @@ fn replies_have_the_described_fields() {
             |schema| description.pointer(&format!("/components/schemas/{schema}/properties"));
         let described = (schemas.split(' '))
             .flat_map(|schema| fields(schema).unwrap().as_object().unwrap().keys())
-            .filter(|field| *field != "limits" || line.starts_with("GET"));
+            .filter(|field| {
+                !["limits", "suspended"].contains(&field.as_str()) || line.starts_with("GET")
+            });
         assert!(
             reply.as_object().unwrap().keys().collect::<BTreeSet<_>>() == described.collect(),
             "{line}: {reply}"

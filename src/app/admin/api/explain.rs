@@ -2,6 +2,7 @@
 
 use axum::Json;
 use axum::extract::State;
+use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderName, HeaderValue};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -53,8 +54,17 @@ pub async fn explain(
         ));
     }
     let headers = headers(&body.headers)?;
-    let dry_run = DryRun::parse(&body.method, body.url.trim(), headers, body.data.into())
+    let has_type = headers.contains_key(CONTENT_TYPE);
+    let mut dry_run = DryRun::parse(&body.method, body.url.trim(), headers, body.data.into())
         .map_err(AdminError::bad_request)?;
+    // Unlike a command's `--data`, this describes a request as it is sent. Only git's is written for it.
+    if let DryRun::Request(_, headers, _) = &mut dry_run
+        && !has_type
+        && !(headers.get(CONTENT_TYPE))
+            .is_some_and(|it| it.as_bytes().starts_with(b"application/x-git-"))
+    {
+        headers.remove(CONTENT_TYPE);
+    }
     let sandbox = DryRunSandbox::new(policy, body.role.as_deref(), body.params, &body.after)
         .map_err(AdminError::bad_request)?;
     let identities = &admin.gateway.identities;

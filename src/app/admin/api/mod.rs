@@ -3,6 +3,7 @@
 mod approvals;
 mod blocks;
 mod explain;
+mod history;
 mod marks;
 mod oidc;
 mod sandboxes;
@@ -31,6 +32,8 @@ pub use traffic::Traffic;
 
 const OPENAPI: &str = include_str!("openapi.json");
 const MAX_BODY: usize = 64 * 1024;
+/// Room for the largest body that rules read by default, as a JSON string.
+const MAX_EXPLAINED: usize = 2 * crate::common::BODY_LIMIT;
 
 type AdminState = State<Arc<Admin>>;
 type ApiResult<T> = Result<T, AdminError>;
@@ -49,6 +52,11 @@ fn routes() -> Vec<(&'static str, MethodRouter<Arc<Admin>>)> {
         ("/v1/approvals/{id}", get(approvals::describe)),
         ("/v1/approvals/{id}/approve", post(approvals::approve)),
         ("/v1/approvals/{id}/reject", post(approvals::reject)),
+        ("/v1/approvals/reject", post(approvals::reject_all)),
+        ("/v1/grants", get(approvals::grants)),
+        ("/v1/grants/{id}", delete(approvals::end_grant)),
+        ("/v1/requests", get(history::list)),
+        ("/v1/requests/summary", get(history::summary)),
         ("/v1/marks", get(marks::list)),
         ("/v1/marks/{id}", delete(marks::clear)),
         ("/v1/blocks", get(blocks::list)),
@@ -63,7 +71,10 @@ fn routes() -> Vec<(&'static str, MethodRouter<Arc<Admin>>)> {
         ("/v1/secrets", get(secrets::list)),
         ("/v1/secrets/{name}/refresh", post(secrets::refresh)),
         ("/v1/roles", get(explain::roles)),
-        ("/v1/explain", post(explain::explain)),
+        (
+            "/v1/explain",
+            post(explain::explain).layer(DefaultBodyLimit::max(MAX_EXPLAINED)),
+        ),
     ]
 }
 

@@ -93,6 +93,7 @@ struct SandboxWithUsage<'a> {
     #[serde(flatten)]
     sandbox: &'a SandboxSummary,
     limits: Vec<limits::LimitReport>,
+    suspended: bool,
 }
 
 pub async fn list(State(admin): AdminState, operator: Operator, uri: Uri) -> ApiResult<Response> {
@@ -129,7 +130,17 @@ async fn with_usage<'a>(
 ) -> Result<SandboxWithUsage<'a>, Refusal> {
     let limits = admin.gateway.limits.report(&sandbox.sandbox, policy);
     let limits = limits.await?;
-    Ok(SandboxWithUsage { sandbox, limits })
+    let checked = admin
+        .gateway
+        .limits
+        .check_suspended(&sandbox.sandbox, policy)
+        .await;
+    let suspended = checked.is_err_and(|refusal| refusal.code() == "sandbox_suspended");
+    Ok(SandboxWithUsage {
+        sandbox,
+        limits,
+        suspended,
+    })
 }
 
 pub async fn create(

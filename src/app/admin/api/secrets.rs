@@ -30,6 +30,8 @@ pub async fn list(State(admin): AdminState, operator: Operator, page: PageQuery)
             sent.iter()
                 .any(|reference| resolve(reference, find).is_some())
         });
+        // It may quote the parameters of another role's sandbox.
+        secrets.iter_mut().for_each(|secret| secret.error = None);
     }
     secrets.retain(|secret| secret.name > page.after);
     secrets.sort_by(|a, b| a.name.cmp(&b.name));

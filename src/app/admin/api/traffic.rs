@@ -59,6 +59,8 @@ struct TrafficPage<'a> {
     items: Vec<&'a RawValue>,
     next: u64,
     missed: u64,
+    /// Differs after a restart, when `next` counts from the start again.
+    process: &'a str,
 }
 
 /// The fields of a record that decide who may see it, and where it counts.
@@ -130,6 +132,7 @@ pub async fn records(
     let records = TrafficPage {
         missed,
         next: lines.last,
+        process: admin.gateway.store.owner(),
         items,
     };
     Ok(Json(records).into_response())

@@ -7,10 +7,19 @@ const VERDICTS = {
   allow: ["Allowed", "This request would go out."],
   ask: ["Held", "This request would wait for approval."],
   deny: ["Refused", "This request would not go out."],
-  observe: ["Observed", "No service lists this host; it would go out without a secret."],
+  observe: ["Observed", "No rule allows it, but it would go out without a secret."],
 };
 
 let roles = [];
+
+/** A link from a request's details fills the form in. */
+export async function open(query) {
+  if (!query.has("url")) return;
+  await refresh();
+  for (const name of ["method", "url", "role"]) $(name).value = query.get(name) ?? "";
+  showParams();
+  $("explain-form").requestSubmit();
+}
 
 export async function refresh() {
   roles = (await get("roles")).items;
@@ -53,7 +62,7 @@ function explanation(result) {
       ["Service", result.service],
       ["Rule", result.rule],
       ["Pattern", result.pattern],
-      ["From", result.line ? `line ${result.line} of the policy` : result.preset && `the preset ${result.preset}`],
+      ["From", result.line ? `line ${result.line} of ${result.team ?? result.boundary ?? "the policy"}` : result.preset && `the preset ${result.preset}`],
       ["Secret attached", result.secret],
       ["Reply", result.code && `${result.status} ${result.code}`],
       ["The agent reads", result.message],

@@ -4,17 +4,25 @@ import { get, session } from "./api.js";
 import * as approvals from "./approvals.js";
 import { $ } from "./dom.js";
 import * as explain from "./explain.js";
+import * as pastRequests from "./history.js";
 import * as oidc from "./oidc.js";
+import * as sandbox from "./sandbox.js";
 import * as sandboxes from "./sandboxes.js";
 import * as secrets from "./secrets.js";
 import * as traffic from "./traffic.js";
 
-const VIEWS = new Map(Object.entries({ traffic, approvals, sandboxes, secrets, explain }));
+/** A view may have `open(query)`, called when the address changes, and `refresh()`, called in turn. */
+const VIEWS = new Map(Object.entries({ traffic, history: pastRequests, approvals, sandboxes, sandbox, secrets, explain }));
+const SIGNED_OUT = "keystile-signed-out";
+/** After this long without an answer, the page says so. */
+const SLOW_MS = 2500;
 const POLL_MS = 1500;
 const HIDDEN_POLL_MS = 10_000;
 
 let current = "traffic";
 let wake = () => {};
+/** Why the current view could not be opened. */
+let openError;
 
 /** A link carries its token after `#`, which browsers send to no server. */
 function takeLinkedToken() {
@@ -32,6 +40,8 @@ async function signIn() {
     session.roles = operator.roles;
     $("operator").textContent = operator.name;
     $("operator").title = `Rights: ${operator.rights.join(", ")}. Roles: ${operator.roles.view?.join(", ") ?? "all"}`;
+    const lacking = ["approve", "manage"].filter((right) => !operator.rights.includes(right));
+    for (const right of lacking) $(`lacks-${right}`).hidden = false;
   } catch (error) {
     if (error.status === 401) session.token = null;
     return showSignIn(error.status === 401 ? "That is not an operator's token." : error.message);
@@ -56,18 +66,27 @@ function showSignIn(message) {
 }
 
 /** Reloading the page discards all the data that it has fetched. */
-function signOut() {
+function signOut(why) {
+  sessionStorage.setItem(SIGNED_OUT, why);
   session.token = null;
   location.reload();
 }
 
 function showView() {
-  const name = location.hash.slice(1);
+  const [, name, query] = /^#?([^?]*)(.*)/.exec(location.hash);
   current = VIEWS.has(name) ? name : "traffic";
   for (const view of VIEWS.keys()) $(`${view}-view`).hidden = view !== current;
   for (const link of document.querySelectorAll("nav a")) {
     link.ariaCurrent = link.hash === `#${current}` ? "page" : null;
   }
+  $("dialog").close();
+  openError = undefined;
+  if (!$("app").hidden) VIEWS.get(current).open?.(new URLSearchParams(query)).catch((error) => (openError = error));
+}
+
+function showTrouble(why) {
+  $("trouble").hidden = !why;
+  $("trouble").textContent = why ? `Not up to date. ${why[0].toUpperCase()}${why.slice(1)}` : "";
 }
 
 async function poll() {
@@ -75,11 +94,12 @@ async function poll() {
     const shown = current;
     // Approvals are counted in every view, and in the title of a hidden tab.
     const views = new Set(document.hidden ? [approvals] : [approvals, VIEWS.get(shown)]);
-    const results = await Promise.allSettled([...views].map((view) => view.refresh()));
-    const error = results.find((result) => result.reason)?.reason;
-    if (error?.status === 401) return signOut();
-    $("trouble").hidden = !error;
-    $("trouble").textContent = error ? `Not up to date. ${error.message}` : "";
+    const slow = setTimeout(() => showTrouble("The gateway is not answering."), SLOW_MS);
+    const results = await Promise.allSettled([...views].map((view) => view.refresh?.()));
+    clearTimeout(slow);
+    const error = results.find((result) => result.reason)?.reason ?? openError;
+    if (error?.status === 401) return signOut(`You were signed out: ${error.message}.`);
+    showTrouble(error?.message);
     if (shown !== current) continue;
     await new Promise((resolve) => {
       wake = resolve;
@@ -96,7 +116,7 @@ $("sign-in").onsubmit = (event) => {
   signIn();
 };
 $("single-sign-on").onclick = () => oidc.begin().catch((error) => showSignIn(error.message));
-$("sign-out").onclick = signOut;
+$("sign-out").onclick = () => signOut("");
 addEventListener("hashchange", () => {
   if (takeLinkedToken()) return location.reload();
   showView();
@@ -113,7 +133,9 @@ takeLinkedToken();
 oidc.finish().then(
   (token) => {
     session.token = token ?? session.token;
-    return session.token ? signIn() : showSignIn("");
+    const why = sessionStorage.getItem(SIGNED_OUT) ?? "";
+    sessionStorage.removeItem(SIGNED_OUT);
+    return session.token ? signIn() : showSignIn(why);
   },
   (error) => showSignIn(error.message),
 );

@@ -22,7 +22,7 @@ const CSP: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-
                       trusted-types 'none'";
 const SCRIPT: &str = "text/javascript; charset=utf-8";
 
-const FILES: [(&str, &str, &str); 13] = [
+const FILES: [(&str, &str, &str); 17] = [
     ("", "text/html; charset=utf-8", include_str!("index.html")),
     (
         "style.css",
@@ -35,8 +35,12 @@ const FILES: [(&str, &str, &str); 13] = [
     ("chart.js", SCRIPT, include_str!("chart.js")),
     ("dom.js", SCRIPT, include_str!("dom.js")),
     ("explain.js", SCRIPT, include_str!("explain.js")),
+    ("grants.js", SCRIPT, include_str!("grants.js")),
+    ("history.js", SCRIPT, include_str!("history.js")),
     ("main.js", SCRIPT, include_str!("main.js")),
     ("oidc.js", SCRIPT, include_str!("oidc.js")),
+    ("records.js", SCRIPT, include_str!("records.js")),
+    ("sandbox.js", SCRIPT, include_str!("sandbox.js")),
     ("sandboxes.js", SCRIPT, include_str!("sandboxes.js")),
     ("secrets.js", SCRIPT, include_str!("secrets.js")),
     ("traffic.js", SCRIPT, include_str!("traffic.js")),

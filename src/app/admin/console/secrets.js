@@ -1,7 +1,7 @@
 // The state of each secret's leases.
 
 import { get, until } from "./api.js";
-import { $, duration, h, number, pill, text } from "./dom.js";
+import { $, duration, h, number, pill, text, time } from "./dom.js";
 
 export async function refresh() {
   const { items, next } = await get("secrets?limit=1000");
@@ -14,10 +14,10 @@ function row(secret) {
   return h(
     "tr",
     h("td", h("b", text(secret.name))),
-    h("td", state(secret)),
-    h("td.number", number(secret.leases)),
-    h("td.number", secret.uses === null ? "–" : number(secret.uses)),
-    h("td.number", secret.usable_until ? duration(until(secret.usable_until)) : "–"),
+    h("td.wide", state(secret), secret.failing_since && h("p.bad", "Since ", time(secret.failing_since), text(secret.error && `: ${secret.error}`))),
+    h("td.number.minor", number(secret.leases)),
+    h("td.number.minor", secret.uses === null ? "–" : number(secret.uses)),
+    h("td.number", secret.usable_until ? duration(until(secret.usable_until)) : secret.leases ? "No end" : "–"),
   );
 }
 

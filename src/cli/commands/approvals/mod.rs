@@ -48,9 +48,21 @@ enum ApprovalsCommand {
         #[arg(long = "for", env = "KEYSTILE_FOR", value_name = "D")]
         time: Option<String>,
     },
-    /// Refuse one
+    /// List the grants in force
+    Grants {
+        /// Print JSON
+        #[arg(long, env = "KEYSTILE_JSON", value_parser = clap::builder::BoolishValueParser::new())]
+        json: bool,
+    },
+    /// End a grant
+    End { id: String },
+    /// Refuse one or several
     Reject {
-        id: String,
+        #[arg(value_name = "ID", required_unless_present = "sandbox")]
+        ids: Vec<String>,
+        /// All that this sandbox has waiting, by name or id
+        #[arg(long, value_name = "NAME", conflicts_with = "ids")]
+        sandbox: Option<String>,
         /// What the agent is told
         #[arg(long, env = "KEYSTILE_REASON", value_name = "TEXT")]
         reason: Option<String>,
@@ -73,18 +85,32 @@ pub fn run(args: ApprovalsArgs) -> anyhow::Result<Outcome> {
             ApprovalsCommand::Approve { id, time } => {
                 approve(&client()?, id, time.as_deref()).await?
             }
-            ApprovalsCommand::Reject { id, reason } => {
-                reject(&client()?, id, reason.as_deref()).await?
+            ApprovalsCommand::Reject {
+                ids,
+                sandbox,
+                reason,
+            } => match &ids[..] {
+                [id] => reject(&client()?, id, reason.as_deref()).await?,
+                _ => reject_all(&client()?, ids, sandbox.as_deref(), reason.as_deref()).await?,
+            },
+            ApprovalsCommand::Grants { json } => {
+                let columns = ["id", "sandbox", "rule", "operator", "granted_until"];
+                render_list(client()?.list("/v1/grants").await?, &columns, *json)
+            }
+            ApprovalsCommand::End { id } => {
+                let path = format!("/v1/grants/{}", percent_encode(id));
+                format!(
+                    "ended {}\n",
+                    field(&client()?.call(Method::DELETE, &path, None).await?, "id")
+                )
             }
         })
     })
 }
 
-/// Oldest first.
+/// Each sandbox's oldest comes first.
 async fn waiting(client: &AdminClient) -> anyhow::Result<Vec<Value>> {
-    let mut waiting = client.list("/v1/approvals").await?;
-    waiting.sort_by_key(|approval| field(approval, "created_at"));
-    Ok(waiting)
+    client.list("/v1/approvals").await
 }
 
 async fn describe(client: &AdminClient, id: &str) -> anyhow::Result<Value> {
@@ -107,6 +133,44 @@ async fn reject(client: &AdminClient, id: &str, reason: Option<&str>) -> anyhow:
     let path = format!("/v1/approvals/{}/reject", percent_encode(id));
     let approval = client.post(&path, json!({ "reason": reason })).await?;
     Ok(format!("rejected {}\n", field(&approval, "id")))
+}
+
+async fn reject_all(
+    client: &AdminClient,
+    ids: &[String],
+    sandbox: Option<&str>,
+    reason: Option<&str>,
+) -> anyhow::Result<String> {
+    let mut ids = ids.to_vec();
+    if let Some(sandbox) = sandbox {
+        let is_its = |it: &&Value| {
+            ["sandbox", "sandbox_id"]
+                .iter()
+                .any(|name| field(it, name) == sandbox)
+        };
+        ids.extend(
+            waiting(client)
+                .await?
+                .iter()
+                .filter(is_its)
+                .map(|it| field(it, "id")),
+        );
+    }
+    let reply = client
+        .post(
+            "/v1/approvals/reject",
+            json!({ "ids": ids, "reason": reason }),
+        )
+        .await?;
+    let rejected = reply
+        .get("items")
+        .and_then(Value::as_array)
+        .map_or(&[][..], Vec::as_slice);
+    anyhow::ensure!(!rejected.is_empty(), "none of those is waiting");
+    Ok(rejected
+        .iter()
+        .map(|it| format!("rejected {}\n", field(it, "id")))
+        .collect())
 }
 
 /// Lines that the sandbox wrote come first, each after a `|`, so that they can neither imitate the

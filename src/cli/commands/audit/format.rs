@@ -2,14 +2,13 @@
 
 use std::io::{self, Write};
 
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 use crate::cli::output::TableWriter;
 use crate::common::text::printable;
+use crate::telemetry::audit::summary::JsonRow;
 
 const MAX_COLUMN_WIDTH: usize = 48;
-
-pub type JsonRow = Map<String, Value>;
 
 #[derive(clap::Args)]
 pub struct FormatFlags {

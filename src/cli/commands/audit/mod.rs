@@ -3,7 +3,7 @@
 mod format;
 mod report;
 mod show;
-mod summary;
+
 mod verify;
 
 use crate::cli::Outcome;

@@ -2,24 +2,27 @@
 
 use std::io::{self, BufWriter, IsTerminal, Write};
 
+use indicatif::BinaryBytes;
+
 use serde_json::json;
 
-use super::format::{self, AuditFormat, FormatFlags, JsonRow, cell};
+use super::format::{self, AuditFormat, FormatFlags, cell};
 use crate::cli::Outcome;
 use crate::cli::flags::AuditSelection;
 use crate::cli::output::{TableWriter, ignore_broken_pipe};
 use crate::common::text::ascii_json;
 use crate::telemetry::audit::reader::ParsedRecord;
+use crate::telemetry::audit::summary::JsonRow;
 
 /// The table's columns are fitted to this many rows at a time.
 const PAGE: usize = 1000;
 
 #[rustfmt::skip]
-const CSV_COLUMNS: [&str; 31] = [
+const CSV_COLUMNS: [&str; 35] = [
     "time", "event", "id", "sandbox", "sandbox_id", "role", "client", "service", "method", "scheme",
     "host", "port", "path", "verdict", "rule", "code", "secret", "approval", "status", "bytes_up",
     "bytes_down", "duration_ms", "masked", "tokens", "spend", "error", "action", "operator", "count",
-    "program", "host_port",
+    "program", "host_port", "bytes_head", "approver", "message", "claimed_id",
 ];
 
 /// Fields omitted from an event's details, as internal or as having a column of their own.
@@ -74,7 +77,7 @@ impl RecordPrinter {
         if format == AuditFormat::Csv {
             format::csv_header(&mut out, &CSV_COLUMNS)?;
         }
-        let header = "TIME SANDBOX VERDICT RESULT SERVICE SECRET RULE REQUEST";
+        let header = "TIME SANDBOX VERDICT RESULT SERVICE SECRET RULE SENT RECEIVED REQUEST";
         Ok(Self {
             out,
             format,
@@ -85,7 +88,7 @@ impl RecordPrinter {
     }
 
     fn add(&mut self, record: &ParsedRecord) -> anyhow::Result<()> {
-        let row = row(record);
+        let row = record.row();
         match self.format {
             AuditFormat::Csv => format::csv_row(&mut self.out, &CSV_COLUMNS, &row)?,
             AuditFormat::Json => {
@@ -114,33 +117,6 @@ impl RecordPrinter {
     }
 }
 
-/// All of the record's own fields, and for a request those of its response.
-fn row(record: &ParsedRecord) -> JsonRow {
-    let mut row: JsonRow = serde_json::from_slice(&record.line).unwrap_or_default();
-    if record.event == "request" {
-        let none = ParsedRecord::default();
-        let end = record.response.as_deref().unwrap_or(&none);
-        let fields = [
-            ("status", json!(end.status)),
-            ("bytes_up", json!(end.bytes_up)),
-            ("bytes_down", json!(end.bytes_down)),
-            ("duration_ms", json!(end.duration_ms)),
-            ("masked", json!(end.masked)),
-            ("tokens", json!(end.tokens)),
-            ("spend", json!(end.spend)),
-            ("error", json!(end.code)),
-        ];
-        row.extend(fields.map(|(name, value)| (name.to_owned(), value)));
-        row.extend(
-            end.unsearched
-                .map(|it| ("unsearched".to_owned(), json!(it))),
-        );
-    } else if record.event == "refusals" {
-        row.insert("sandbox".into(), json!(record.sandbox));
-    }
-    row
-}
-
 fn cells(record: &ParsedRecord, row: &JsonRow) -> Vec<String> {
     let get = |name: &str| cell(row.get(name));
     let [time, sandbox, service] = ["time", "sandbox", "service"].map(get);
@@ -158,6 +134,8 @@ fn cells(record: &ParsedRecord, row: &JsonRow) -> Vec<String> {
             service,
             none(),
             none(),
+            none(),
+            none(),
             details,
         ];
     }
@@ -168,9 +146,15 @@ fn cells(record: &ParsedRecord, row: &JsonRow) -> Vec<String> {
     if record.program.is_some() {
         request += &format!(" by {}", get("program"));
     }
+    if row.contains_key("approver") {
+        request += &format!(" approved by {}", get("approver"));
+    }
+    let bytes = |count: Option<u64>| String::from_iter(count.map(|it| BinaryBytes(it).to_string()));
+    let sent = bytes(record.was_forwarded().then(|| record.bytes_sent()));
+    let received = bytes(record.response.as_ref().and_then(|it| it.bytes_down));
     let [verdict, secret, rule] = ["verdict", "secret", "rule"].map(get);
     let result = result.join(",");
     vec![
-        time, sandbox, verdict, result, service, secret, rule, request,
+        time, sandbox, verdict, result, service, secret, rule, sent, received, request,
     ]
 }

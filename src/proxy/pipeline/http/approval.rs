@@ -38,6 +38,7 @@ impl HttpRequest {
             ask,
             target: &self.target,
             hides_path: self.hides_path,
+            is_registered: gateway.settings.sandbox.is_none() && !snapshot.policy.is_anonymous(),
             headers: &headers,
             body: self.buffered.as_deref().unwrap_or_default(),
             masker: &snapshot.all_secrets,

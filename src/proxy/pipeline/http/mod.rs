@@ -51,7 +51,13 @@ impl PipelineRequest for HttpRequest {
     }
 
     fn summary(&self) -> RequestSummary<'_> {
-        RequestSummary::target(&self.target).hiding_path(self.hides_path)
+        RequestSummary::target(&self.target)
+            .hiding_path(self.hides_path)
+            .with_body(self.buffered.is_some())
+    }
+
+    fn bytes_head(&self) -> Option<u64> {
+        Some(headers::head_size(&self.head) as u64)
     }
 
     fn header_bytes(&self) -> usize {

@@ -1,11 +1,13 @@
 //! Reads logs back: any number of files as one stream of records, in bounded memory.
 
 pub mod container_log;
+mod filter;
 mod join;
 mod record;
 pub mod verify;
 
-use std::collections::HashSet;
+use std::cmp::Reverse;
+use std::collections::{BinaryHeap, HashSet};
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
@@ -14,6 +16,7 @@ use anyhow::{Context, bail};
 use flate2::read::MultiGzDecoder;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
+pub use filter::RecordFilter;
 pub use record::ParsedRecord;
 
 use crate::common::text::printable;
@@ -28,6 +31,15 @@ pub struct LogReader {
     files: Vec<PathBuf>,
     bar: ProgressBar,
     unreadable: u64,
+}
+
+/// One log, and how far it has been read.
+struct Source {
+    file: PathBuf,
+    /// `None` while its first record waits for its turn, so that few files are open at once.
+    input: Option<Box<dyn BufRead>>,
+    lines_read: u64,
+    next: Option<ParsedRecord>,
 }
 
 impl LogReader {
@@ -67,18 +79,40 @@ impl LogReader {
         self.bar = ProgressBar::hidden();
     }
 
-    /// Visits each record, with a request joined to its response. Returns the number of unreadable
-    /// lines, which are also reported on standard error.
+    /// Visits each record, with the logs merged by time and a request joined to its response. Returns
+    /// the number of unreadable lines, which are also reported on standard error.
     pub fn read(
         mut self,
         mut visit: impl FnMut(ParsedRecord) -> anyhow::Result<()>,
     ) -> anyhow::Result<u64> {
-        let (mut join, mut any) = (join::RecordJoiner::default(), false);
+        let (mut sources, mut by_time, mut line) = (Vec::new(), BinaryHeap::new(), Vec::new());
         for file in std::mem::take(&mut self.files) {
-            self.read_file(&file, |record| {
-                any = true;
-                join.add(record, &mut visit)
-            })?;
+            let mut source = Source {
+                file,
+                input: None,
+                lines_read: 0,
+                next: None,
+            };
+            self.advance(&mut source, &mut line)?;
+            source
+                .input
+                .take_if(|_| source.file != Path::new(STDIN) && source.file.is_file());
+            by_time.extend(
+                source
+                    .next
+                    .as_ref()
+                    .map(|it| Reverse((it.time, sources.len()))),
+            );
+            sources.push(source);
+        }
+        let (mut join, any) = (join::RecordJoiner::default(), !by_time.is_empty());
+        while let Some(Reverse((_, number))) = by_time.pop()
+            && let Some(source) = sources.get_mut(number)
+            && let Some(record) = source.next.take()
+        {
+            join.add(record, &mut visit)?;
+            self.advance(source, &mut line)?;
+            by_time.extend(source.next.as_ref().map(|it| Reverse((it.time, number))));
         }
         join.finish(&mut visit)?;
         self.bar.finish_and_clear();
@@ -91,34 +125,43 @@ impl LogReader {
         Ok(self.unreadable)
     }
 
-    fn read_file(
-        &mut self,
-        file: &Path,
-        mut visit: impl FnMut(ParsedRecord) -> anyhow::Result<()>,
-    ) -> anyhow::Result<()> {
-        let mut input = self.input(file).with_context(|| cannot_read(file))?;
-        let mut line = Vec::new();
-        for number in 1_u64.. {
-            let fits = next_line(&mut input, &mut line).with_context(|| cannot_read(file))?;
+    /// Reads the source's next record, or else closes it.
+    fn advance(&mut self, source: &mut Source, line: &mut Vec<u8>) -> anyhow::Result<()> {
+        let file = &source.file;
+        let mut input = match source.input.take() {
+            Some(input) => input,
+            None => self.reopen(source).with_context(|| cannot_read(file))?,
+        };
+        while source.next.is_none() {
+            let fits = next_line(&mut input, line).with_context(|| cannot_read(file))?;
             if line.is_empty() {
-                break;
+                return Ok(());
             }
+            source.lines_read += 1;
+            let number = source.lines_read;
             if number == 1 && matches!(line[..], [0xff, 0xfe, ..] | [0xfe, 0xff, ..]) {
                 bail!("{}: it is UTF-16; save it as UTF-8", cannot_read(file));
             }
             // A byte order mark may start any line, since logs get joined with `cat`.
-            let text = line.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&line);
+            let text = line.strip_prefix(b"\xef\xbb\xbf").unwrap_or(line);
             match container_log::without_prefix(text).trim_ascii() {
                 _ if !fits => self.skip(file, number, "it is too long to be an audit record"),
                 [] => {}
                 text if container_log::is_diagnostic(text) => {}
                 text => match ParsedRecord::parse(text) {
-                    Ok(record) => visit(record)?,
+                    Ok(record) => source.next = Some(record),
                     Err(why) => self.skip(file, number, why),
                 },
             }
         }
+        source.input = Some(input);
         Ok(())
+    }
+
+    fn reopen(&self, source: &Source) -> io::Result<Box<dyn BufRead>> {
+        let mut input = self.input(&source.file)?;
+        (0..source.lines_read).try_for_each(|_| input.skip_until(b'\n').map(drop))?;
+        Ok(Box::new(input))
     }
 
     fn input(&self, file: &Path) -> io::Result<impl BufRead + use<>> {

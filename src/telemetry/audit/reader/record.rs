@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Deserializer};
 use serde_json::error::Category;
+use serde_json::{Map, Value, json};
 use time::OffsetDateTime;
 use time::format_description::well_known::Rfc3339;
 
@@ -24,6 +25,8 @@ pub struct ParsedRecord {
     pub sandbox_id: Option<String>,
     pub role: Option<String>,
     pub parent_id: Option<String>,
+    pub claimed_id: Option<String>,
+    pub bytes_head: Option<u64>,
     pub labels: Labels,
     pub client: Option<String>,
     pub service: Option<String>,
@@ -67,7 +70,7 @@ struct RecordHeader {
 }
 
 impl ParsedRecord {
-    pub(super) fn parse(line: &[u8]) -> Result<Self, &'static str> {
+    pub fn parse(line: &[u8]) -> Result<Self, &'static str> {
         const FOREIGN: &str = "it is not an audit record";
         if !line.starts_with(b"{") {
             return Err(FOREIGN);
@@ -100,6 +103,40 @@ impl ParsedRecord {
     /// Whether this is a request that the gateway forwarded.
     pub fn was_forwarded(&self) -> bool {
         self.event == "request" && self.code.is_none() && self.verdict.as_deref() != Some("deny")
+    }
+
+    /// All that a request carried out: its URL, headers and body.
+    pub fn bytes_sent(&self) -> u64 {
+        let body = self.response.as_deref().unwrap_or(self).bytes_up;
+        body.unwrap_or(0)
+            .saturating_add(self.bytes_head.unwrap_or(0))
+    }
+
+    /// All of the record's own fields, and for a request those of its response.
+    pub fn row(&self) -> Map<String, Value> {
+        let mut row: Map<_, _> = serde_json::from_slice(&self.line).unwrap_or_default();
+        if self.event == "request" {
+            let none = Self::default();
+            let end = self.response.as_deref().unwrap_or(&none);
+            let fields = [
+                ("status", json!(end.status)),
+                ("bytes_up", json!(end.bytes_up)),
+                ("bytes_down", json!(end.bytes_down)),
+                ("duration_ms", json!(end.duration_ms)),
+                ("masked", json!(end.masked)),
+                ("tokens", json!(end.tokens)),
+                ("spend", json!(end.spend)),
+                ("error", json!(end.code)),
+            ];
+            row.extend(fields.map(|(name, value)| (name.to_owned(), value)));
+            row.extend(
+                end.unsearched
+                    .map(|it| ("unsearched".to_owned(), json!(it))),
+            );
+        } else if self.event == "refusals" {
+            row.insert("sandbox".into(), json!(self.sandbox));
+        }
+        row
     }
 
     /// The error code of a forwarded exchange that failed.

@@ -1,4 +1,7 @@
-//! The totals for `audit report`. Sandboxes choose many of the keys, so every table is capped.
+//! The totals for `audit report` and the console. Sandboxes choose many of the keys, so every table
+//! is capped.
+
+mod outliers;
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -6,9 +9,11 @@ use serde_json::{Value, json};
 use time::OffsetDateTime;
 use time::format_description::well_known::Rfc3339;
 
-use super::format::JsonRow;
 use crate::common::text::truncate;
 use crate::telemetry::audit::reader::ParsedRecord;
+pub use outliers::OutlierTable;
+
+pub type JsonRow = serde_json::Map<String, Value>;
 
 pub const MAX_ROWS: usize = 10_000;
 const MAX_KEY: usize = 512;
@@ -16,9 +21,9 @@ const MAX_KEY: usize = 512;
 const SPEND_SCALE: f64 = 1e9;
 
 #[rustfmt::skip]
-pub const COUNT_COLUMNS: [&str; 12] = [
+pub const COUNT_COLUMNS: [&str; 13] = [
     "requests", "allowed", "observed", "refused", "failed", "bytes_up", "bytes_down", "masked",
-    "tokens", "spend", "starts", "connections",
+    "tokens", "spend", "starts", "connections", "bytes_sent",
 ];
 
 #[rustfmt::skip]
@@ -36,7 +41,8 @@ pub struct AuditSummary {
     pub tables: [SummaryTable; 8],
     /// The latest decisions on approvals.
     pub decisions: VecDeque<JsonRow>,
-    pub dropped_decisions: u64,
+    dropped_decisions: u64,
+    outliers: outliers::Outliers,
     period: Option<(OffsetDateTime, OffsetDateTime)>,
 }
 
@@ -68,7 +74,7 @@ impl AuditSummary {
             "bytes_up",
             "bytes_down",
         ];
-        const USE: &[&str] = &["requests", "failed", "bytes_up", "bytes_down"];
+        const USE: &[&str] = &["requests", "failed", "bytes_up", "bytes_down", "bytes_sent"];
         const SPEND: &[&str] = &["spend", "tokens", "requests"];
         const PROGRAMS: &[&str] = &["requests", "refused", "starts"];
         const INBOUND: &[&str] = &["connections", "refused", "failed", "bytes_up", "bytes_down"];
@@ -98,6 +104,7 @@ impl AuditSummary {
             tables,
             decisions: VecDeque::new(),
             dropped_decisions: 0,
+            outliers: Default::default(),
             period: None,
         }
     }
@@ -106,6 +113,9 @@ impl AuditSummary {
         match (record.event.as_str(), record.action.as_deref()) {
             ("approval", Some("approved" | "rejected" | "expired")) => self.add_decision(record),
             (event @ ("request" | "response" | "refusals" | "program" | "inbound"), _) => {
+                if event == "request" {
+                    self.outliers.add(record);
+                }
                 let counts = AuditCounts::of(record);
                 self.total.add(&match event {
                     "program" | "inbound" => counts.only(&["starts", "connections"]),
@@ -119,6 +129,44 @@ impl AuditSummary {
             let (first, last) = self.period.unwrap_or((time, time));
             self.period = Some((first.min(time), last.max(time)));
         }
+    }
+
+    pub fn outliers(&self) -> [OutlierTable; 3] {
+        self.outliers.tables()
+    }
+
+    /// The names of the tables that leave something out.
+    pub fn capped(&self) -> Vec<&'static str> {
+        let tables = self.tables.iter().filter(|table| table.others.is_some());
+        let approvals = (self.dropped_decisions > 0).then_some("approvals");
+        let outliers = ["senders", "unusual", "new_hosts"]
+            .into_iter()
+            .filter(|_| self.outliers.is_capped);
+        tables
+            .map(|table| table.name)
+            .chain(approvals)
+            .chain(outliers)
+            .collect()
+    }
+
+    /// With at most `max_rows` in each table.
+    pub fn to_json(&self, max_rows: usize) -> JsonRow {
+        let (first, last) = self.period().unzip();
+        let mut report = JsonRow::new();
+        let mut put = |name: &str, value| report.insert(name.to_owned(), value);
+        put("first", json!(first));
+        put("last", json!(last));
+        put("total", self.total.row().into());
+        let tables = self.tables.iter().map(|table| (table.name, table.rows()));
+        let approvals = ("approvals", self.decisions.iter().cloned().collect());
+        for (name, rows) in tables
+            .chain([approvals])
+            .chain(self.outliers().map(|it| (it.name, it.rows)))
+        {
+            put(name, rows.into_iter().take(max_rows).collect());
+        }
+        put("capped", json!(self.capped()));
+        report
     }
 
     /// The times of the first and the last counted record.
@@ -173,10 +221,6 @@ impl SummaryTable {
             true => self.rows.entry(key).or_default().add(counts),
             false => self.others.get_or_insert_default().add(counts),
         }
-    }
-
-    pub fn is_capped(&self) -> bool {
-        self.others.is_some()
     }
 
     /// The largest first, and `(others)` last.
@@ -244,6 +288,7 @@ impl AuditCounts {
             (end.spend.unwrap_or(0.0) * SPEND_SCALE).round() as u64,
             0,
             0,
+            record.bytes_sent(),
         ])
     }
 
