@@ -1,6 +1,5 @@
 //! Verifies a JWT, and finds the role and sandbox that it identifies.
 
-use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
@@ -9,6 +8,7 @@ use jsonwebtoken::{AlgorithmFamily, Header, Validation};
 use serde_json::Value;
 
 use super::jwks::JwksCache;
+use super::proof::{key_source, rule_accepts};
 use super::record::{SandboxKind, add_lifetime};
 use super::registration::{SandboxCandidate, TWO_ROLES};
 use super::{Identities, TokenDigest, unauthenticated};
@@ -150,25 +150,6 @@ impl<'a> UnverifiedJwt<'a> {
         }
         Err(unauthenticated(why))
     }
-}
-
-/// The location of a rule's keys, which distinguishes clusters that share an issuer name. Empty for
-/// OIDC discovery.
-pub fn key_source(rule: &JwtRule) -> Cow<'_, str> {
-    match (&rule.jwks_file, &rule.jwks_url) {
-        (Some(path), _) => path.to_string_lossy(),
-        (None, url) => url.as_deref().unwrap_or_default().into(),
-    }
-}
-
-/// Whether `rule` accepts a genuine token with these claims.
-pub fn rule_accepts(rule: &JwtRule, claims: &Value) -> bool {
-    let is_ours = |audience: &Value| *audience == rule.audience;
-    let for_us = match claims.get("aud") {
-        Some(Value::Array(audiences)) => audiences.iter().any(is_ours),
-        audience => audience.is_some_and(is_ours),
-    };
-    for_us && claims.get("iss").is_some_and(|iss| *iss == rule.issuer) && rule.matches(claims)
 }
 
 fn candidate<'p>(

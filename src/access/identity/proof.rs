@@ -1,14 +1,15 @@
 //! The evidence with which a sandbox logged in, and whether its role still accepts that.
 
+use std::borrow::Cow;
 use std::net::IpAddr;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
-use super::jwt;
 use super::token::TokenDigest;
 use crate::common::{Refusal, Secret};
-use crate::policy::{Identify, Role};
+use crate::policy::{Identify, JwtRule, Role};
 use crate::secrets::SecretKeyring;
 
 /// A child's record holds its first ancestor's.
@@ -27,7 +28,7 @@ pub enum LoginProof {
     },
     Network(IpAddr),
     Claims {
-        claims: Arc<serde_json::Value>,
+        claims: Arc<Value>,
         /// The location of the keys that verified the claims.
         key_source: Option<Arc<str>>,
     },
@@ -56,9 +57,12 @@ impl LoginProof {
             Self::Network(address) => {
                 has(&|it| matches!(it, Identify::Network(net) if net.contains(address)))
             }
-            Self::Claims { claims, key_source } => has(&|method| {
-                matches!(method, Identify::Jwt(rule) if jwt::rule_accepts(rule, claims)
-                    && key_source.as_deref().is_none_or(|own| own == jwt::key_source(rule)))
+            Self::Claims {
+                claims,
+                key_source: source,
+            } => has(&|method| {
+                matches!(method, Identify::Jwt(rule) if rule_accepts(rule, claims)
+                    && source.as_deref().is_none_or(|own| own == key_source(rule)))
             }),
             Self::Token { secret, value } => has_token(secret) && current(secret)? == *value,
             Self::TokenDigest { secret, sha256 } => {
@@ -66,4 +70,23 @@ impl LoginProof {
             }
         })
     }
+}
+
+/// The location of a rule's keys, which distinguishes clusters that share an issuer name. Empty for
+/// OIDC discovery.
+pub fn key_source(rule: &JwtRule) -> Cow<'_, str> {
+    match (&rule.jwks_file, &rule.jwks_url) {
+        (Some(path), _) => path.to_string_lossy(),
+        (None, url) => url.as_deref().unwrap_or_default().into(),
+    }
+}
+
+/// Whether `rule` accepts a genuine token with these claims.
+pub fn rule_accepts(rule: &JwtRule, claims: &Value) -> bool {
+    let is_ours = |audience: &Value| *audience == rule.audience;
+    let for_us = match claims.get("aud") {
+        Some(Value::Array(audiences)) => audiences.iter().any(is_ours),
+        audience => audience.is_some_and(is_ours),
+    };
+    for_us && claims.get("iss").is_some_and(|iss| *iss == rule.issuer) && rule.matches(claims)
 }

@@ -3,11 +3,10 @@
 use std::sync::Arc;
 
 use super::rules::RuleListCompiler;
-use super::{CompileContext, roles, service, tunnels};
-use crate::common::spanned::{Diagnostic, Map, Spanned};
+use super::{CompileContext, service, tunnels};
+use crate::common::spanned::{Diagnostic, Spanned};
 use crate::config::ConfiguredAgent;
 use crate::config::presets::{self, ServiceEntry};
-use crate::config::settings::{PolicySyntax, RoleSyntax};
 use crate::config::teams::claims::{Claim, FileClaim};
 use crate::config::warnings::risks;
 use crate::policy::{Role, Rule, Service};
@@ -55,50 +54,6 @@ impl Definitions {
         Ok(())
     }
 
-    pub fn add_policy_roles(
-        &mut self,
-        file: &PolicySyntax,
-        context: &mut CompileContext,
-    ) -> Result<(), Diagnostic> {
-        match (&file.roles, file.include.at) {
-            (None, None) => roles::check_anonymous(self, context),
-            (Some(typed), None) if typed.0.is_empty() => Err(typed.error(
-                "`roles` is empty; add a role, even one with no services, \
-                 or remove the key to let any client use every service",
-            )),
-            (Some(typed), _) => self.add_roles(typed, &[], &Self::default(), context),
-            (None, Some(_)) => Ok(()),
-        }
-    }
-
-    /// Compiles a file's roles. `given` are services of `policy` that they may have too.
-    pub fn add_roles(
-        &mut self,
-        typed: &Map<RoleSyntax>,
-        given: &[PlacedService],
-        policy: &Self,
-        context: &mut CompileContext,
-    ) -> Result<(), Diagnostic> {
-        let mut warnings = Vec::new();
-        let roles = roles::compile(
-            typed,
-            [(&*self, &self.services), (policy, given)],
-            context,
-            &mut warnings,
-        )?;
-        self.warnings.extend(warnings);
-        for (value, (name, typed)) in roles.into_iter().zip(&typed.0) {
-            self.claim(Claim::Role(value.name.clone()), name, context);
-            for (method, typed) in value.identify.iter().zip(&typed.identify.items) {
-                for claim in Claim::of_login(method) {
-                    self.claim(claim, typed, context);
-                }
-            }
-            self.roles.push(Spanned { value, at: name.at });
-        }
-        Ok(())
-    }
-
     pub fn rules_of(&self, service: &Service) -> &[Rule] {
         let start = |index| (self.rules).partition_point(|rule| rule.service.index < index);
         let range = start(service.index)..start(service.index + 1);
@@ -115,7 +70,7 @@ impl Definitions {
         self.warnings.extend(other.warnings);
     }
 
-    fn claim<T>(&mut self, value: Claim, place: &Spanned<T>, context: &CompileContext) {
+    pub fn claim<T>(&mut self, value: Claim, place: &Spanned<T>, context: &CompileContext) {
         self.claims.push(FileClaim {
             team: context.kind.team(),
             claim: Spanned {

@@ -9,7 +9,8 @@ use super::{CompileContext, FileKind};
 use crate::common::spanned::{Diagnostic, Map, Spanned, Text};
 use crate::config::diagnostics::suggest;
 use crate::config::inputs::PolicyFiles;
-use crate::config::settings::{IdentifySyntax, JwtSyntax, RoleSyntax};
+use crate::config::settings::{IdentifySyntax, JwtSyntax, PolicySyntax, RoleSyntax};
+use crate::config::teams::claims::Claim;
 use crate::config::values::{self, line};
 use crate::policy::{Identify, JwtRule, MatchMode, Role, Service, ValuePattern, check_param_name};
 
@@ -19,7 +20,53 @@ type ServicesByName<'a> = BTreeMap<&'a str, (&'a Arc<Service>, BTreeSet<&'a str>
 /// Services that a file's roles may have, each list with the definitions that it is from.
 type Available<'a> = [(&'a Definitions, &'a [PlacedService]); 2];
 
-pub fn compile(
+impl Definitions {
+    pub fn add_policy_roles(
+        &mut self,
+        file: &PolicySyntax,
+        context: &mut CompileContext,
+    ) -> Result<(), Diagnostic> {
+        match (&file.roles, file.include.at) {
+            (None, None) => check_anonymous(self, context),
+            (Some(typed), None) if typed.0.is_empty() => Err(typed.error(
+                "`roles` is empty; add a role, even one with no services, \
+                 or remove the key to let any client use every service",
+            )),
+            (Some(typed), _) => self.add_roles(typed, &[], &Self::default(), context),
+            (None, Some(_)) => Ok(()),
+        }
+    }
+
+    /// Compiles a file's roles. `given` are services of `policy` that they may have too.
+    pub fn add_roles(
+        &mut self,
+        typed: &Map<RoleSyntax>,
+        given: &[PlacedService],
+        policy: &Self,
+        context: &mut CompileContext,
+    ) -> Result<(), Diagnostic> {
+        let mut warnings = Vec::new();
+        let roles = compile(
+            typed,
+            [(&*self, &self.services), (policy, given)],
+            context,
+            &mut warnings,
+        )?;
+        self.warnings.extend(warnings);
+        for (value, (name, typed)) in roles.into_iter().zip(&typed.0) {
+            self.claim(Claim::Role(value.name.clone()), name, context);
+            for (method, typed) in value.identify.iter().zip(&typed.identify.items) {
+                for claim in Claim::of_login(method) {
+                    self.claim(claim, typed, context);
+                }
+            }
+            self.roles.push(Spanned { value, at: name.at });
+        }
+        Ok(())
+    }
+}
+
+fn compile(
     typed: &Map<RoleSyntax>,
     available: Available,
     context: &mut CompileContext,
@@ -75,7 +122,7 @@ fn by_name<'a>(
 }
 
 /// Checks a policy that has no roles.
-pub fn check_anonymous(all: &Definitions, context: &CompileContext) -> Result<(), Diagnostic> {
+fn check_anonymous(all: &Definitions, context: &CompileContext) -> Result<(), Diagnostic> {
     let by_name = by_name(&[(all, &all.services)], context);
     for service in &all.services {
         let needs = by_name.get(&*service.name);

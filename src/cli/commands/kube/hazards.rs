@@ -3,7 +3,7 @@
 use anyhow::{bail, ensure};
 use serde_json::Value;
 
-use super::sidecar::{self, GATEWAY_UID, Sidecar};
+use super::sidecar::{self, GATEWAY_UID, Sidecar, items, name};
 use crate::common::text::printable;
 
 /// With these, root in a container can neither take the gateway's uid nor change the rules.
@@ -153,19 +153,4 @@ fn is_set(value: Option<&Value>) -> bool {
 
 fn is_text(value: Option<&Value>, text: &str) -> bool {
     value.and_then(Value::as_str) == Some(text)
-}
-
-pub fn items<'a>(object: &'a Value, key: &str) -> impl Iterator<Item = &'a Value> + use<'a> {
-    object
-        .get(key)
-        .and_then(Value::as_array)
-        .into_iter()
-        .flatten()
-}
-
-pub fn name(object: &Value) -> &str {
-    object
-        .get("name")
-        .and_then(Value::as_str)
-        .unwrap_or_default()
 }

@@ -158,7 +158,8 @@ fn inject(text: &str, sidecar: &Sidecar) -> anyhow::Result<String> {
         let pod = object
             .pointer_mut(pointer)
             .with_context(|| format!("{name} has no pod template"))?;
-        sidecar.add_to(pod).context(name)?;
+        let checked = hazards::check(pod.get("spec").unwrap_or(&Value::Null), sidecar);
+        checked.and_then(|()| sidecar.add_to(pod)).context(name)?;
     }
     ensure!(
         !namespaces.is_empty(),

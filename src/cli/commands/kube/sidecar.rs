@@ -4,7 +4,6 @@ use anyhow::{Context, ensure};
 use serde_json::{Map, Value, json};
 
 use super::config_map::PolicyMap;
-use super::hazards::{self, items, name};
 
 pub const GATEWAY_UID: u64 = 31280;
 /// For a container that names no uid, since its image's could be the gateway's.
@@ -46,7 +45,6 @@ impl Sidecar {
             items(spec, "containers").next().is_some(),
             "its pod has no `containers`"
         );
-        hazards::check(spec, self)?;
         let is_injected =
             (pod.pointer("/metadata/annotations")).is_some_and(|it| it.get(INJECTED).is_some());
         let (containers, volumes) = (self.containers(), self.volumes());
@@ -241,4 +239,19 @@ fn list<'a>(value: &'a mut Value, path: &[&str]) -> anyhow::Result<&'a mut Vec<V
         *value = json!([]);
     }
     (value.as_array_mut()).with_context(|| format!("`{}` must be a list", path.join(".")))
+}
+
+pub fn items<'a>(object: &'a Value, key: &str) -> impl Iterator<Item = &'a Value> + use<'a> {
+    object
+        .get(key)
+        .and_then(Value::as_array)
+        .into_iter()
+        .flatten()
+}
+
+pub fn name(object: &Value) -> &str {
+    object
+        .get("name")
+        .and_then(Value::as_str)
+        .unwrap_or_default()
 }
