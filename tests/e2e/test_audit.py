@@ -174,7 +174,13 @@ def test_a_collector_gets_every_record_and_a_span(start, origin, tmp_path):
 
     [span] = wait_for(lambda: sent("traces", "resourceSpans", "scopeSpans", "spans"), "a span")
     assert {"key": "http.response.status_code", "value": {"intValue": "200"}} in span["attributes"]
-    logs = sent("logs", "resourceLogs", "scopeLogs", "logRecords")
+
+    def logs_with_the_exchange():
+        """Each signal is sent on its own, so the span may come first."""
+        logs = sent("logs", "resourceLogs", "scopeLogs", "logRecords")
+        return [log["traceId"] for log in logs].count(span["traceId"]) >= 2 and logs
+
+    logs = wait_for(logs_with_the_exchange, "the exchange's records")
     lines = (tmp_path / "state/audit.jsonl").read_text().splitlines()
     assert [log["body"]["stringValue"] for log in logs] == lines[: len(logs)]
     assert [log["traceId"] for log in logs].count(span["traceId"]) == 2
