@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from http import HTTPStatus
 from http.client import HTTPException, HTTPResponse
 
 from harness import frames
@@ -184,6 +185,10 @@ class Http1(Connection):
         assert parser and not response.complete, "no response is expected"
         if response.status is None:
             parser.begin()
+            while parser.status == HTTPStatus.EARLY_HINTS:
+                # http.client reads on only after a 100, or while it has no headers.
+                parser.headers = None  # type: ignore[assignment]
+                parser.begin()
             response.status, response.refusal = parser.status, parser.getheader("Keystile-Refusal")
             self.reusable = not parser.will_close
         elif data := parser.read1(1 << 20):
