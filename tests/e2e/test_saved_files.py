@@ -12,6 +12,7 @@ from harness.process import Process, wait_for
 
 TOKEN = "operator-0123456789abcdef"
 OPERATORS = f"# Who may approve\n- name: हिन्दी\n  rights: [approve]\n  token: {TOKEN}\n"
+APPROVER = {"view": None, "approve": None, "manage": []}
 HEADERS = "# The collector\nAuthorization: Bearer abc\nX-Tenant: team:a\n"
 
 SAVED = {
@@ -39,7 +40,7 @@ def test_both_files_mean_the_same_however_saved(form, start_origin, start_gatewa
 
     gateway = start_gateway({}, {}, [*flags, "--otlp-ca-file", collector.upstream["ca_file"]])
 
-    assert operator(gateway) == {"name": "हिन्दी", "rights": ["approve"]}
+    assert operator(gateway) == {"name": "हिन्दी", "rights": ["approve"], "roles": APPROVER}
     headers = wait_for(lambda: collector.seen, "a batch")[0].headers
     assert (headers["Authorization"], headers["X-Tenant"]) == ("Bearer abc", "team:a")
 
@@ -51,7 +52,7 @@ def test_an_operator_may_be_typed_loosely(start_gateway, tmp_path):
 
     gateway = start_gateway({}, {}, ["--operators", tmp_path / "operators"])
 
-    assert operator(gateway) == {"name": "Noe\u0308 Lee", "rights": ["approve"]}
+    assert operator(gateway) == {"name": "Noe\u0308 Lee", "rights": ["approve"], "roles": APPROVER}
 
 
 @pytest.mark.parametrize(

@@ -56,7 +56,7 @@ fn json_doubt_satisfies_deny_and_never_falls_through() {
         POST /n << {"n":100} => denied
         POST /n << {"n":"1"} => denied
         POST /n << {} => denied
-        POST /n << [{"n":1},{"n":2}] => a.allow[0]
+        POST /n << [{"n":1},{"n":2}] => denied
         POST /n << [{"n":1},{"n":100}] => denied
         POST /n << [] => denied
         POST /r << [{"role":"user"},7] => a.allow[0]

@@ -42,8 +42,8 @@ pub fn arguments_match(
     expected.all(|pointer, expect| Ok(matches(expect, arguments.pointer(pointer)?, mode, params)))
 }
 
-/// If the body is a list and the rule names keys, a server may take each item for a request. One
-/// item is then enough for `ask` and `deny`, and `allow` never matches.
+/// If the body is a list and the rule names keys, a server may take each item for a request, or may
+/// find no such key. One such reading is enough for `ask` and `deny`, and `allow` never matches.
 /// `value_at` finds a pointer's value in the whole body.
 pub fn body_matches<'b>(
     expected: &ExpectedValues,
@@ -79,7 +79,9 @@ pub fn body_matches<'b>(
         }
         Ok(all_match)
     };
-    Ok(mode == MatchMode::AnyReading && any_item(list, 0, &item_matches)?)
+    let as_object = Json::already_checked("{}");
+    Ok(mode == MatchMode::AnyReading
+        && (any_item(list, 0, &item_matches)? || item_matches(as_object)?))
 }
 
 fn any_item(
