@@ -188,3 +188,16 @@ def test_the_queue_is_fair_and_grants_can_be_ended(policy, key, start_gateway, a
 
     gateway.api("DELETE", "/v1/sandboxes/quiet")
     wait_for(lambda: not gateway.api("GET", "/v1/approvals")["items"], "the end of its approvals")
+
+
+def test_explain_gives_the_gateways_verdict_on_a_body(api, serve):
+    gateway = serve(api.service | {"allow": {"request": "POST /v1/a", "json": {"/n": 1}}})
+    body = json.dumps({"n": 1, "padding": "x" * 70_000})
+
+    for headers, code in [({}, "unreadable_body"), ({"Content-Type": "application/json"}, None)]:
+        question = {"method": "POST", "url": "https://api.corp.test/v1/a", "data": body}
+        explained = gateway.api("POST", "/v1/explain", question | {"headers": [*headers.items()]})
+        with closing(Agent(gateway).connect()) as connection:
+            connection.request("POST", "/v1/a", body, headers)
+            refusal = connection.getresponse().getheader("Keystile-Refusal")
+        assert explained["code"] == refusal == code

@@ -12,7 +12,7 @@ from harness.process import Process, wait_for
 
 TOKEN = "operator-0123456789abcdef"
 OPERATORS = f"# Who may approve\n- name: हिन्दी\n  rights: [approve]\n  token: {TOKEN}\n"
-APPROVER = {"view": None, "approve": None, "manage": []}
+APPROVER: dict[str, object] = {"view": None, "approve": None, "manage": []}
 HEADERS = "# The collector\nAuthorization: Bearer abc\nX-Tenant: team:a\n"
 
 SAVED = {
