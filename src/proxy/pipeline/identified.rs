@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use crate::access::approval::{Approved, Consent};
-use crate::access::limits::LimitGuard;
+use crate::access::limits::{LimitGuard, Usage};
 use crate::common::{Host, Refusal};
 use crate::policy::{ApprovalRequired, Permit, Policy};
 use crate::proxy::authenticated::{AuthenticatedSandbox, Subject};
@@ -142,6 +142,14 @@ impl<'c> RequestContext<'c> {
 
     pub fn reporter<'a>(&'a self, summary: RequestSummary<'a>) -> Reporter<'a> {
         self.client.reporter(Some(&self.sandbox), summary)
+    }
+
+    /// Counts a tunnel or a database session against the limits.
+    pub async fn admit_connection(&self, permit: &Permit) -> Result<LimitGuard, Refusal> {
+        let (sandbox, limits) = (self.sandbox.sandbox(), &self.gateway().limits);
+        limits
+            .admit(sandbox, self.policy(), permit, Usage::Connection)
+            .await
     }
 
     pub fn approval_id(&self) -> Option<&Arc<str>> {

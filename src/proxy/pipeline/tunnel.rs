@@ -1,7 +1,7 @@
 //! An opaque tunnel, as the shared stages see it.
 
 use super::identified::{PipelineRequest, RequestContext};
-use crate::access::limits::{LimitGuard, Usage};
+use crate::access::limits::LimitGuard;
 use crate::common::{Host, Refusal};
 use crate::policy::Permit;
 use crate::proxy::authenticated::Subject;
@@ -30,8 +30,6 @@ impl PipelineRequest for Tunnel {
         context: &RequestContext<'_>,
         permit: &Permit,
     ) -> Result<LimitGuard, Refusal> {
-        let (sandbox, policy) = (context.sandbox().sandbox(), context.policy());
-        let (limits, usage) = (&context.gateway().limits, Usage::Connection);
-        limits.admit(sandbox, policy, permit, usage).await
+        context.admit_connection(permit).await
     }
 }

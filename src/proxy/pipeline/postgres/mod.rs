@@ -20,7 +20,7 @@ pub use relay::SessionRelay;
 use super::identified::{Identified, PipelineRequest, RequestContext};
 use super::outbound;
 use super::recorded::Recorded;
-use crate::access::limits::{LimitGuard, Usage};
+use crate::access::limits::LimitGuard;
 use crate::common::{Host, Refusal};
 use crate::policy::Permit;
 use crate::protocols::postgres::{BackendMasker, DatabaseTarget};
@@ -57,9 +57,7 @@ impl PipelineRequest for SessionRequest {
         context: &RequestContext<'_>,
         permit: &Permit,
     ) -> Result<LimitGuard, Refusal> {
-        let (sandbox, policy) = (context.sandbox().sandbox(), context.policy());
-        let (limits, usage) = (&context.gateway().limits, Usage::Connection);
-        limits.admit(sandbox, policy, permit, usage).await
+        context.admit_connection(permit).await
     }
 }
 
