@@ -30,7 +30,7 @@ fn an_odd_path_passes_only_if_every_reading_has_one_verdict() {
         ("/files/private%5Ckey", 403, "denied"),
         ("/files/a/..%5Cprivate/key", 403, "denied"),
         ("/files/./private/key", 403, "denied"),
-(r"/files/a%5Cb\..\private/key", 403, "denied"),
+        (r"/files/a%5Cb\..\private/key", 403, "denied"),
         ("/files/priv%FFate/key", 403, "denied"),
         ("/files/caf%E9", 403, "denied"),
         ("/flat/a%5Cb", 400, "ambiguous_path"),
@@ -119,7 +119,10 @@ fn a_header_that_says_how_to_read_the_body_is_never_dropped() {
         let response = format!("HTTP/1.1 200 OK\r\n{line}\r\nContent-Length: 2\r\n\r\nok");
         let (mut raw, _) = origin.accept_request();
         raw.send(response);
-        let body = exchange.reply().assert_refused(502, "upstream_failed").text();
+        let body = exchange
+            .reply()
+            .assert_refused(502, "upstream_failed")
+            .text();
         assert_has(&body, "Retrying will not help");
     }
 }
@@ -194,9 +197,8 @@ fn a_parents_login_goes_to_the_parent_alone() {
     let flags = format!("--parent-proxy http://me:open-sesame@{}", parent.address);
     let gateway = Setup::new(policy).flags(&flags).start();
     let (mut client, login) = (gateway.raw(), base64("me:open-sesame"));
-    let request = |method| {
-        format!("{method} http://missing.test/a?b HTTP/1.1\r\nHost: missing.test\r\n\r\n")
-    };
+    let request =
+        |method| format!("{method} http://missing.test/a?b HTTP/1.1\r\nHost: missing.test\r\n\r\n");
 
     client.send(request("GET"));
     let mut proxied = parent.accept();
@@ -206,7 +208,9 @@ fn a_parents_login_goes_to_the_parent_alone() {
     assert_has(&head, "Cache-Control: no-store\r\n");
     // An error page that quotes the request.
     let length = head.len();
-    proxied.send(format!("HTTP/1.1 503 X\r\nContent-Length: {length}\r\n\r\n{head}"));
+    proxied.send(format!(
+        "HTTP/1.1 503 X\r\nContent-Length: {length}\r\n\r\n{head}"
+    ));
     let page = client.reply().text();
     assert_has(&page, "Proxy-Authorization: Basic ***");
     assert_lacks(&page, SECRET_CORE);
@@ -216,7 +220,8 @@ fn a_parents_login_goes_to_the_parent_alone() {
     assert_has(&tunnel.head(), "CONNECT missing.test:80 ");
     let inner = tunnel.send("HTTP/1.1 200 OK\r\n\r\n").head();
     assert!(inner.starts_with("TRACE /a?b ") && !inner.contains(&login));
-    tunnel.send("HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n");
+    // Closed, or the next request would reuse the tunnel.
+    tunnel.send("HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Length: 0\r\n\r\n");
     client.reply().assert_ok();
 
     client.send(request("GET"));

@@ -71,7 +71,9 @@ impl Case {
             http1_offer: random.choice(offers).unwrap(),
             request_is_chunked: has_body && random.bool(),
             request_body: if has_body { body(random) } else { Vec::new() },
-            interim: (0..random.u8(..8).saturating_sub(5)).map(|_| interim(random)).collect(),
+            interim: (0..random.u8(..8).saturating_sub(5))
+                .map(|_| interim(random))
+                .collect(),
             status,
             response_fields: with_echo(fields(random, counts[1]), random),
             has_length: random.bool(),

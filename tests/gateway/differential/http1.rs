@@ -46,7 +46,10 @@ pub async fn serve(mut connection: Connection, script: &Script) -> Option<()> {
         let mut request = read_head(&mut connection).await?;
         request.start = request.start.strip_suffix(" HTTP/1.1").unwrap().into();
         let framing = ["content-length", "transfer-encoding"];
-        if framing.iter().any(|name| request.fields.contains_key(*name)) {
+        if framing
+            .iter()
+            .any(|name| request.fields.contains_key(*name))
+        {
             read_body(&mut connection, &mut request).await;
         }
         let (bytes, closes) = response(&script.answer(request));
@@ -66,23 +69,43 @@ fn response(case: &Case) -> (Vec<u8>, bool) {
         0 => *random.choice(odd).unwrap(),
         _ => usual,
     };
-    let (end, colon) = (sometimes("\r\n", &["\n"]), sometimes(": ", &[":", " : ", ":\t"]));
+    let (end, colon) = (
+        sometimes("\r\n", &["\n"]),
+        sometimes(": ", &[":", " : ", ":\t"]),
+    );
     for (status, fields) in &case.interim {
         out.extend(format!("HTTP/1.1 {status} Soon{end}").bytes());
         write_fields(&mut out, fields, colon, end);
         out.extend(end.bytes());
     }
-    let version = sometimes("HTTP/1.1", &["HTTP/1.1 ", "http/1.1", "HTTP/2", "\r\nHTTP/1.1"]);
+    let version = sometimes(
+        "HTTP/1.1",
+        &["HTTP/1.1 ", "http/1.1", "HTTP/2", "\r\nHTTP/1.1"],
+    );
     let reason = sometimes(" OK", &["", " ", " Très bien", "  a\tb"]);
     out.extend(format!("{version} {}{reason}{end}", case.status).bytes());
     write_fields(&mut out, &case.response_fields, colon, end);
-    let odd_lines = ["Served By: x", "no colon", ": x", "X-Fold: a\n  b\n\tc", "X-Bell: \x07", "Größe: 1"];
-    out.extend(format!("{}\n", sometimes("X-Usual: 1", &odd_lines)).replace('\n', end).bytes());
+    let odd_lines = [
+        "Served By: x",
+        "no colon",
+        ": x",
+        "X-Fold: a\n  b\n\tc",
+        "X-Bell: \x07",
+        "Größe: 1",
+    ];
+    out.extend(
+        format!("{}\n", sometimes("X-Usual: 1", &odd_lines))
+            .replace('\n', end)
+            .bytes(),
+    );
 
     let (length, mut body) = (case.response_body.len(), case.response_body.clone());
     let mut closes = false;
     let framing = if case.has_length {
-        let odd = ["Content-Length: N, N", "Content-Length: N\nContent-Length: N"];
+        let odd = [
+            "Content-Length: N, N",
+            "Content-Length: N\nContent-Length: N",
+        ];
         sometimes("Content-Length: N", &odd).replace('N', &length.to_string())
     } else if case.trailers.is_empty() && sometimes("", &["closes"]) == "closes" {
         closes = true;
@@ -90,10 +113,19 @@ fn response(case: &Case) -> (Vec<u8>, bool) {
         format!("{}Connection: close", sometimes("", &odd))
     } else {
         body.clear();
-        write_chunks(&mut body, &case.response_body, sometimes("", &[" ", ";a=b"]), end);
+        write_chunks(
+            &mut body,
+            &case.response_body,
+            sometimes("", &[" ", ";a=b"]),
+            end,
+        );
         write_fields(&mut body, &case.trailers, colon, end);
         body.extend(end.bytes());
-        let odd = ["Chunked", "chunked\nTransfer-Encoding: chunked", "chunked\nContent-Length: 3"];
+        let odd = [
+            "Chunked",
+            "chunked\nTransfer-Encoding: chunked",
+            "chunked\nContent-Length: 3",
+        ];
         format!("Transfer-Encoding: {}", sometimes("chunked", &odd))
     };
     out.extend(format!("{framing}\n\n").replace('\n', end).bytes());
@@ -158,7 +190,14 @@ async fn read_fields(connection: &mut Connection) -> Fields {
 }
 
 async fn read_body(connection: &mut Connection, message: &mut Message) {
-    let first = |name: &str| Some(message.fields.get(name)?[0].split(',').next()?.to_lowercase());
+    let first = |name: &str| {
+        Some(
+            message.fields.get(name)?[0]
+                .split(',')
+                .next()?
+                .to_lowercase(),
+        )
+    };
     let mut body = Vec::new();
     if first("transfer-encoding").as_deref() == Some("chunked") {
         loop {

@@ -59,7 +59,9 @@ impl Connection {
             add_literal(&mut block, "content-length", length.as_bytes());
         }
         self.blocks.send(block).unwrap();
-        let request = Request::builder().method(case.method).uri("https://a.test/");
+        let request = Request::builder()
+            .method(case.method)
+            .uri("https://a.test/");
         let is_empty = case.request_body.is_empty() && !case.request_is_chunked;
         poll_fn(|cx| self.sender.poll_ready(cx)).await.unwrap();
         let sent = (self.sender).send_request(request.body(()).unwrap(), is_empty);

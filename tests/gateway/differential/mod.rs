@@ -114,12 +114,16 @@ async fn compare(client_version: Http, origin_version: Http, has_secret: bool) {
         }
         if case.method == "HEAD" && case.status == 200 && case.has_length {
             let length = &seen.responses.last().unwrap().fields["content-length"];
-            assert_eq!(*length, [case.response_body.len().to_string()], "seed {seed}");
+            assert_eq!(
+                *length,
+                [case.response_body.len().to_string()],
+                "seed {seed}"
+            );
         }
         if (client_version, origin_version) == (Http::H1, Http::H2) {
-    (expected.responses).retain(|response| !response.start.starts_with('1'));
-}
-seen.remove_headers(has_secret);
+            (expected.responses).retain(|response| !response.start.starts_with('1'));
+        }
+        seen.remove_headers(has_secret);
         expected.remove_headers(has_secret);
         assert!(
             (&seen.request, &seen.responses) == (&expected.request, &expected.responses),

@@ -75,7 +75,11 @@ impl ScriptedOrigin {
         *self.script.0.lock() = (Some(case.clone()), Message::default());
         let responses = client.send(case).await;
         let (unanswered, request) = self.script.0.lock().clone();
-        assert!(unanswered.is_none(), "{:?}: {responses:?}", super::latin1(&case.target));
+        assert!(
+            unanswered.is_none(),
+            "{:?}: {responses:?}",
+            super::latin1(&case.target)
+        );
         Transcript { request, responses }
     }
 }
