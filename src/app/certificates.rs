@@ -10,7 +10,7 @@ const POLL: Duration = Duration::from_secs(1);
 
 pub async fn watch(
     authority: Arc<CertificateAuthority>,
-    listeners: [Option<Arc<tls::ListenerCert>>; 2],
+    listeners: [Option<Arc<tls::RenewableCert>>; 3],
     metrics: Arc<Metrics>,
 ) {
     let mut reported = Vec::new();
@@ -34,7 +34,7 @@ pub async fn watch(
 /// Returns a message for each certificate that could not be reloaded.
 fn refresh(
     authority: &CertificateAuthority,
-    listeners: &[Option<Arc<tls::ListenerCert>>],
+    listeners: &[Option<Arc<tls::RenewableCert>>],
 ) -> Vec<String> {
     let ca = authority.refresh();
     if let Ok(true) = ca {

@@ -7,6 +7,7 @@ use crate::policy::Policy;
 /// Fails if clients on other machines could use the secrets unasked. On loopback, limits anonymous
 /// clients to root, the gateway's own user and `--agent-uid`.
 pub fn configure(options: &mut AppOptions, policy: &Policy) -> anyhow::Result<()> {
+    warn_of_missing_listeners(options, policy);
     let listen = options.listen.address()?;
     let addresses = [
         &options.transparent[..],
@@ -36,6 +37,22 @@ pub fn configure(options: &mut AppOptions, policy: &Policy) -> anyhow::Result<()
     }
     options.proxy.allow_anonymous |= exposed.is_none();
     Ok(())
+}
+
+fn warn_of_missing_listeners(options: &AppOptions, policy: &Policy) {
+    if options.sandbox.is_some() {
+        return;
+    }
+    if options.tls.is_none() && policy.role_index().takes_certificates() {
+        tracing::warn!(
+            "a role takes client certificates, but none can be shown without --tls-cert"
+        );
+    }
+    if options.connector_listen.is_none() && !policy.connectors().is_empty() {
+        tracing::warn!(
+            "the policy has `connectors`, but none can log in without --connector-listen"
+        );
+    }
 }
 
 /// Without sock_diag, a listener that serves only some users would refuse them all.

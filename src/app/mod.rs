@@ -3,6 +3,7 @@
 pub mod admin;
 mod certificates;
 mod client_access;
+pub mod connector;
 mod listen;
 mod options;
 mod reload;
@@ -89,7 +90,7 @@ impl App {
         let (proxy_address, admin_address) = (listener.local_addr()?, admin_listener.local_addr()?);
         let mut background = JoinSet::new();
         let mut other_addresses = Vec::new();
-        let proxy_tls = options.tls.as_ref().map(tls::ListenerCert::config);
+        let proxy_tls = options.tls.as_ref().map(tls::RenewableCert::proxy_tls);
         let mut listeners = vec![(listener, ListenerKind::Proxy(proxy_tls.transpose()?))];
         for &address in &options.transparent {
             let listener = listen::bind(address).context("--transparent")?;
@@ -100,6 +101,11 @@ impl App {
             let listener = listen::bind(address).context("--postgres-listen")?;
             other_addresses.push(("postgres", listener.local_addr()?));
             listeners.push((listener, ListenerKind::Postgres));
+        }
+        let connector_listener = options.connector_listen.map(listen::bind).transpose();
+        let connector_listener = connector_listener.context("--connector-listen")?;
+        if let Some(listener) = &connector_listener {
+            other_addresses.push(("connector", listener.local_addr()?));
         }
         for (listener, kind) in options.listeners {
             listeners.push((Listen::Socket(listener).open()?, kind));
@@ -185,7 +191,7 @@ impl App {
             AdminEndpointFile::create(&options.state_dir, &url, gateway.settings.sandbox.is_some())
         };
         let endpoint_file = options.admin_tls.is_none().then(create_file).transpose()?;
-        let admin_tls = options.admin_tls.as_ref().map(tls::ListenerCert::config);
+        let admin_tls = options.admin_tls.as_ref().map(tls::RenewableCert::config);
 
         let history = audit::history::History::new(&options.audit_log, &options.state_dir);
         if gateway.settings.sandbox.is_none() {
@@ -209,7 +215,16 @@ impl App {
             requested: reload.clone(),
         };
         background.spawn(supervised_forever("reload", reloader.run(in_force)));
-        let renewals = certificates::watch(authority, [options.tls, options.admin_tls], metrics);
+        if let Some(listener) = connector_listener {
+            let tls = options
+                .connector_tls
+                .as_ref()
+                .map(tls::RenewableCert::config);
+            let connectors = connector::ConnectorListener::new(gateway.clone(), tls.transpose()?)?;
+            background.spawn(supervised_forever("connectors", connectors.run(listener)));
+        }
+        let renewable = [options.tls, options.admin_tls, options.connector_tls];
+        let renewals = certificates::watch(authority, renewable, metrics);
         background.spawn(supervised_forever("certificates", renewals));
         let clean_up = store_records::clean_up(gateway.clone());
         background.spawn(supervised_forever("clean-up", clean_up));

@@ -7,6 +7,7 @@ mod flags;
 mod output;
 mod runtime;
 mod sandbox_env;
+mod ssh_program;
 mod stored_secrets;
 
 use std::process::ExitCode;
@@ -36,7 +37,12 @@ impl From<bool> for Outcome {
 
 /// Runs the `keystile` command with this process's arguments.
 pub fn main() -> ExitCode {
-    match Cli::parse().command.run() {
+    let args = Vec::from_iter(std::env::args_os().skip(1));
+    let outcome = match ssh_program::is_called(&args) {
+        true => ssh_program::run(&args),
+        false => Cli::parse().command.run(),
+    };
+    match outcome {
         Ok(Outcome::Yes) => ExitCode::SUCCESS,
         Ok(Outcome::No) => ExitCode::from(1),
         Err(error) => {

@@ -67,6 +67,8 @@ pub enum Refusal {
 
     #[error("{0}")]
     LeakDetected(Why),
+    #[error("it cannot be proved that the push discards no commits, since the origin {0}")]
+    UnprovablePush(Why),
     #[error("it waits for a person's approval, under the id {0}")]
     ApprovalPending(Arc<str>),
     #[error("{0}")]
@@ -148,6 +150,7 @@ impl Refusal {
             Self::Blocked => (S::FORBIDDEN, "blocked", "http_request_denied"),
             Self::PrivateAddress => (S::FORBIDDEN, "private_address", "destination_ip_prohibited"),
             Self::LeakDetected(_) => (S::FORBIDDEN, "leak_detected", "http_request_denied"),
+            Self::UnprovablePush(_) => (S::FORBIDDEN, "unprovable_push", "http_request_denied"),
             Self::ApprovalPending(_) => (S::FORBIDDEN, "approval_pending", "http_request_denied"),
             Self::ApprovalRejected(_) => (S::FORBIDDEN, "approval_rejected", "http_request_denied"),
             Self::RateLimited { .. } => (S::TOO_MANY_REQUESTS, "rate_limited", "http_request_denied"),
@@ -227,6 +230,10 @@ impl Refusal {
             Self::ApprovalPending(_) => (
                 "has not yet sent",
                 "Send the identical request again in a while; it will go through once it is approved.",
+            ),
+            Self::UnprovablePush(_) => (
+                "refused",
+                "Fetch and push again; if that fails too, push to a new branch.",
             ),
             Self::HttpOnly { .. } => ("refused", "Send plain HTTP requests instead."),
             Self::SecretMissing(_) | Self::SecretNotSupplied(_) => (

@@ -36,6 +36,7 @@ pub use presets::{AgentPreset, ConfiguredAgent};
 pub use run::{PROJECT_HOME, PortMapping, RunSettings, check_home_name};
 pub use teams::TeamHistory;
 pub use teams::claims::Owners;
+pub use values::name as check_name;
 pub use yaml::parse as parse_yaml;
 
 use crate::policy::{Policy, Team};

@@ -1,5 +1,6 @@
 //! Sockets and wire protocols. Nothing here knows the policy.
 
+pub mod connector;
 pub mod descriptors;
 pub mod dns;
 pub mod http1;

@@ -26,7 +26,7 @@ pub use decider::Decider;
 pub use hosts::{HostMap, HostPattern, LabelPattern, NamePattern};
 pub use permit::{ApprovalRequired, ConnectDecision, Decision, Permit};
 pub use request::{Caller, RequestPattern};
-pub use role::{Identify, JwtRule, Role};
+pub use role::{CertificateRule, Identify, JwtRule, Role};
 pub use rule::{
     Effect, Exception, Rule, RuleConditions, RuleGrant, RuleKind, RuleLocation, RuleTerms,
 };
@@ -85,7 +85,13 @@ pub struct PolicySettings {
     pub approvals: Approvals,
     pub prices: Prices,
     pub canaries: Vec<Arc<str>>,
+    pub connectors: ConnectorTokens,
+    /// The secret of `run.sign`.
+    pub signing_key: Option<Arc<str>>,
 }
+
+/// For each connector, the secret that it logs in with.
+pub type ConnectorTokens = std::collections::BTreeMap<Arc<str>, Arc<str>>;
 
 /// What happens to a host that no service lists.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -195,6 +201,14 @@ impl Policy {
 
     pub fn rule(&self, name: &str) -> Option<&Rule> {
         self.rules.iter().find(|rule| &*rule.name == name)
+    }
+
+    pub fn connectors(&self) -> &ConnectorTokens {
+        &self.settings.connectors
+    }
+
+    pub fn signing_key(&self) -> Option<&Arc<str>> {
+        self.settings.signing_key.as_ref()
     }
 
     pub fn deciders(&self) -> &[Arc<Decider>] {

@@ -103,6 +103,20 @@ impl Permit {
         }
     }
 
+    /// Whether a request goes out in the same way under both.
+    pub fn has_terms_of(&self, other: &Self) -> bool {
+        fn same<T>(own: &[Arc<T>], other: &[Arc<T>]) -> bool {
+            own.iter()
+                .map(Arc::as_ptr)
+                .eq(other.iter().map(Arc::as_ptr))
+        }
+        (&self.rule, self.auth, self.asked, self.observed)
+            == (&other.rule, other.auth, other.asked, other.observed)
+            && same(&self.limits, &other.limits)
+            && same(&self.deciders, &other.deciders)
+            && (self.outer.iter().zip(&other.outer)).all(|(own, other)| own.has_terms_of(other))
+    }
+
     /// Whether the rule requires approval.
     pub fn was_asked(&self) -> bool {
         self.asked

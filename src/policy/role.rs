@@ -12,6 +12,7 @@ use serde_json::Value;
 use super::{Service, Team};
 use crate::common::Params;
 use crate::common::limit::Limit;
+use crate::net::tls::{ClientCa, NameKind, VerifiedCertificate};
 use crate::protocols::matching::{ValuePattern, glob, params};
 
 #[derive(Debug)]
@@ -56,6 +57,25 @@ pub enum Identify {
     },
     Network(IpNet),
     Jwt(Arc<JwtRule>),
+    Certificate(Arc<CertificateRule>),
+}
+
+#[derive(Debug, PartialEq)]
+pub struct CertificateRule {
+    pub cas: Vec<ClientCa>,
+    pub kind: NameKind,
+    pub name: ValuePattern,
+}
+
+impl CertificateRule {
+    pub fn matching_name<'a>(&self, certificate: &'a VerifiedCertificate) -> Option<&'a str> {
+        (self.cas.iter()).find(|ca| certificate.cas.contains(&ca.id))?;
+        let names = certificate
+            .names
+            .iter()
+            .filter(|(kind, _)| *kind == self.kind);
+        (names.map(|(_, name)| name.as_str())).find(|name| self.name.matches(name, &Params::new()))
+    }
 }
 
 #[derive(Debug, PartialEq)]

@@ -65,6 +65,7 @@ impl Service {
         let tls = |service: &Self| service.postgres.as_ref().map(|it| it.tls);
         self.credential == other.credential
             && self.upstream.address == other.upstream.address
+            && self.upstream.via == other.upstream.via
             && tls(self) == tls(other)
     }
 

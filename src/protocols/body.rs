@@ -8,6 +8,7 @@ use http::header::{CONNECTION, CONTENT_ENCODING, CONTENT_TYPE};
 use http::{HeaderMap, HeaderName};
 
 use super::form::{self, Form};
+use super::git_ids::FastForwards;
 use super::{Json, json, unreadable};
 use crate::common::Refusal;
 use crate::common::body::too_large;
@@ -24,6 +25,7 @@ pub struct BufferedBody<'a> {
     decompressed: Cached<Option<Vec<u8>>>,
     json: Cached<()>,
     form: Cached<Form>,
+    pub(super) fast_forwards: Option<&'a FastForwards>,
 }
 
 impl<'a> BufferedBody<'a> {
@@ -36,6 +38,15 @@ impl<'a> BufferedBody<'a> {
             decompressed: OnceLock::new(),
             json: OnceLock::new(),
             form: OnceLock::new(),
+            fast_forwards: None,
+        }
+    }
+
+    /// For a push. Any other update of a ref counts as forced.
+    pub fn with_fast_forwards(self, fast_forwards: Option<&'a FastForwards>) -> Self {
+        Self {
+            fast_forwards,
+            ..self
         }
     }
 

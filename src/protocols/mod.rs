@@ -8,6 +8,7 @@
 mod body;
 pub mod form;
 pub mod git;
+pub mod git_ids;
 pub mod graphql;
 pub mod json;
 pub mod llm;

@@ -8,6 +8,7 @@ pub enum RemedyCondition {
     Websocket,
     Fetch,
     Push(String),
+    Force(String),
     Delete(String),
     Tool(String),
     Prompt(String),

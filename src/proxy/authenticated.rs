@@ -4,18 +4,21 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use http::HeaderMap;
+use rustls::pki_types::CertificateDer;
 use serde_json::json;
 
 use super::peer::Peer;
 use super::quota::{RequestSlot, SandboxQuota};
 use super::{Gateway, Snapshot};
-use crate::access::identity::VerifiedIdentity;
+use crate::access::identity::{ClientCredentials, VerifiedIdentity};
 use crate::access::marks::{self, Marks};
 use crate::common::{BODY_LIMIT, Host, Refusal, Sandbox, Secret, Target};
 use crate::policy::{BodyNeed, Caller, ConnectDecision, Decision, Permit, Policy, Service};
 use crate::protocols;
+use crate::protocols::git_ids::FastForwards;
 use crate::protocols::postgres::DatabaseTarget;
 use crate::store::Store;
+use crate::telemetry::audit::RequestId;
 
 #[derive(Clone)]
 pub struct AuthenticatedSandbox {
@@ -35,6 +38,45 @@ pub struct JudgedRequest {
     pub headers: HeaderMap,
     /// As much of the body as has been read.
     pub body: Option<Bytes>,
+    pub push: Option<Arc<PushDetails>>,
+}
+
+pub enum PushDetails {
+    /// The request is a push, of which these updates are proved.
+    Proof(FastForwards),
+    /// The request is the gateway's own, to prove the push `id`. It goes out if the sandbox may
+    /// send `handshake`, the request that lists the refs before any push.
+    Query { id: RequestId, handshake: Target },
+}
+
+impl PushDetails {
+    pub fn fast_forwards(&self) -> Option<&FastForwards> {
+        match self {
+            Self::Proof(proven) => Some(proven),
+            Self::Query { .. } => None,
+        }
+    }
+
+    /// What the policy judges in place of a request to `sent`.
+    pub fn judged_target<'a>(push: &'a Option<Arc<Self>>, sent: &'a Target) -> &'a Target {
+        match push.as_deref() {
+            Some(Self::Query { handshake, .. }) => handshake,
+            Some(Self::Proof(_)) | None => sent,
+        }
+    }
+
+    pub fn queried_push(&self) -> Option<RequestId> {
+        match self {
+            Self::Query { id, .. } => Some(*id),
+            Self::Proof(_) => None,
+        }
+    }
+}
+
+impl JudgedRequest {
+    fn judged_target(&self) -> &Target {
+        PushDetails::judged_target(&self.push, &self.target)
+    }
 }
 
 impl Subject {
@@ -61,6 +103,7 @@ impl AuthenticatedSandbox {
         snapshot: &Snapshot,
         peer: &Peer,
         password: Option<Secret>,
+        certificates: &[CertificateDer<'static>],
         claimed_id: &std::sync::OnceLock<Arc<str>>,
     ) -> Result<Self, Refusal> {
         let (settings, policy) = (&gateway.settings, &snapshot.policy);
@@ -76,8 +119,12 @@ impl AuthenticatedSandbox {
                 return Err(Refusal::Unauthenticated(why.into()));
             }
             None => {
-                (identities.identify(policy, &snapshot.keyring, peer.ip(), password, claimed_id))
-                    .await?
+                let client = ClientCredentials {
+                    address: peer.ip(),
+                    password,
+                    certificates,
+                };
+                (identities.identify(policy, &snapshot.keyring, client, claimed_id)).await?
             }
         };
         let quota = gateway.quotas.of(identity.sandbox().family_id());
@@ -136,8 +183,8 @@ impl AuthenticatedSandbox {
         subject: &Subject,
         earlier: &[Arc<Service>],
     ) -> Result<Decision, Refusal> {
-        let (target, headers, body) = match subject {
-            Subject::Request(request) => (&request.target, &request.headers, &request.body),
+        let request = match subject {
+            Subject::Request(request) => request,
             Subject::Database(target) => {
                 return self.judge_database(policy, target).map(Decision::Permit);
             }
@@ -153,12 +200,14 @@ impl AuthenticatedSandbox {
         };
         let marks = self.marks();
         let caller = self.caller(&marks);
-        let body = body.as_deref().map(|bytes| {
+        let (target, headers) = (request.judged_target(), &request.headers);
+        let proven = request.push.as_deref().and_then(PushDetails::fast_forwards);
+        let body = request.body.as_deref().map(|bytes| {
             let limit = match policy.needs_body(caller, target, headers) {
                 Some(BodyNeed::Whole { max } | BodyNeed::GitCommands { max }) => max,
                 None => BODY_LIMIT,
             };
-            protocols::BufferedBody::new(headers, bytes, limit)
+            protocols::BufferedBody::new(headers, bytes, limit).with_fast_forwards(proven)
         });
         policy.judge_again(caller, target, headers, body.as_ref(), earlier)
     }
@@ -178,9 +227,11 @@ impl AuthenticatedSandbox {
     /// Frees a body that no rule reads, such as a model call's, while its response streams.
     pub fn drop_unjudged_body(&self, policy: &Policy, subject: &mut Subject) {
         if let Subject::Request(request) = subject {
-            let (target, headers) = (&request.target, &request.headers);
+            let (target, headers) = (request.judged_target(), &request.headers);
             let is_read = || policy.rules_read_body(self.caller(&self.marks()), target, headers);
-            request.body.take_if(|_| !is_read());
+            if request.body.is_some() && !is_read() {
+                request.body = None;
+            }
         }
     }
 

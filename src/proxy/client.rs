@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use futures_util::task::AtomicWaker;
 use http::HeaderMap;
 use parking_lot::Mutex;
+use rustls::pki_types::CertificateDer;
 use tokio::task::AbortHandle;
 
 use super::authenticated::AuthenticatedSandbox;
@@ -41,6 +42,8 @@ pub struct ClientConnection {
     pub peer: Peer,
     /// The sandbox that opened the tunnel, after a CONNECT.
     pub tunnel_owner: OnceLock<AuthenticatedSandbox>,
+    /// The chain that it showed under TLS on the proxy's port. Only its key is proved so far.
+    pub certificates: OnceLock<Box<[CertificateDer<'static>]>>,
     /// The sandbox that its first refused login named.
     claimed_id: OnceLock<Arc<str>>,
     /// Counts the connection against the first sandbox that used it.
@@ -132,6 +135,7 @@ impl ClientConnection {
             gateway: gateway.clone(),
             peer,
             tunnel_owner: OnceLock::new(),
+            certificates: OnceLock::new(),
             claimed_id: OnceLock::new(),
             slot: OnceLock::new(),
             requests: AtomicU64::new(0),
@@ -178,9 +182,16 @@ impl ClientConnection {
         password: Option<Secret>,
     ) -> Result<AuthenticatedSandbox, Refusal> {
         let (gateway, peer) = (&self.gateway, &self.peer);
-        let sandbox =
-            AuthenticatedSandbox::authenticate(gateway, snapshot, peer, password, &self.claimed_id)
-                .await?;
+        let chain = self.certificates.get().map_or(&[][..], |chain| chain);
+        let sandbox = AuthenticatedSandbox::authenticate(
+            gateway,
+            snapshot,
+            peer,
+            password,
+            chain,
+            &self.claimed_id,
+        )
+        .await?;
         self.take_slot(|| (sandbox.quota).connection(snapshot.cap_per_sandbox(&gateway.settings)))?;
         Ok(sandbox)
     }

@@ -23,6 +23,7 @@ mod watchdog;
 mod compile_fail;
 
 use std::collections::HashMap;
+use std::path::Path;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -88,6 +89,8 @@ pub struct ProxySettings {
     pub advertise: String,
     /// The uids that a loopback listener serves without a login. `None` means all.
     pub local_users: Option<Vec<u32>>,
+    /// Where a large push waits for its proof.
+    pub spool_folder: Arc<Path>,
     pub max_connections: usize,
     /// Caps one sandbox's connections, and its requests in flight.
     pub max_per_sandbox: Option<usize>,

@@ -72,6 +72,8 @@ pub struct SandboxQuota {
     new_hosts: Mutex<NewHostLimiter>,
     quiet_refusals: Mutex<Option<TokenBucket>>,
     internal_calls: Mutex<Option<TokenBucket>>,
+    /// Held while one of its pushes takes a blocking thread.
+    pub push_proofs: Arc<tokio::sync::Mutex<()>>,
     pub upstream: Arc<Requester>,
     /// A copy of the sandbox's marks, against which its open exchanges are checked.
     pub marks: ArcSwap<Marks>,

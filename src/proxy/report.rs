@@ -42,6 +42,8 @@ pub struct RequestSummary<'a> {
     is_database: bool,
     /// The body was read, so a refusal may quote it.
     has_body: bool,
+    /// The push for whose proof the gateway sends this request.
+    push_id: Option<RequestId>,
 }
 
 pub struct AuditOutcome<'a> {
@@ -87,6 +89,7 @@ impl<'a> RequestSummary<'a> {
             path: Some(target.path()),
             is_database: false,
             has_body: false,
+            push_id: None,
         }
     }
 
@@ -111,6 +114,10 @@ impl<'a> RequestSummary<'a> {
 
     pub fn with_body(self, has_body: bool) -> Self {
         Self { has_body, ..self }
+    }
+
+    pub fn for_push(self, push_id: Option<RequestId>) -> Self {
+        Self { push_id, ..self }
     }
 
     pub fn is_path_hidden(&self) -> bool {
@@ -240,6 +247,7 @@ impl Reporter<'_> {
             message: message.as_deref().map(|it| truncate(it, MAX_MESSAGE)),
             claimed_id: self.claimed_id.filter(|_| self.sandbox.is_none()),
             labels: (self.sandbox.map(|it| &it.labels)).filter(|it| !it.is_empty()),
+            push_id: self.summary.push_id,
             parent_id: self.sandbox.and_then(|it| Some(&*it.parent()?.id)),
             program: program.as_deref().map(|it| truncate(it, audit::MAX_PATH)),
         };

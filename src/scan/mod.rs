@@ -4,6 +4,7 @@ mod framing;
 pub mod inflate;
 pub mod leak;
 pub mod mask;
+pub mod pack;
 mod queue;
 mod websocket;
 

@@ -12,6 +12,7 @@ mod lease;
 mod login_spec;
 mod probe;
 mod reference;
+mod signing_key;
 pub mod sigv4;
 mod source;
 mod spec;
@@ -31,6 +32,7 @@ pub use lease::{LeaseManager, LeaseStore, MISSING_TARGET, SecretUnset, merge_acc
 pub use login_spec::{LoginNetwork, LoginSpec};
 pub use probe::{fetch_value, probe};
 pub use reference::resolve;
+pub use signing_key::CommitSigningKey;
 pub use source::merge_refresh_tokens;
 pub use source::{
     LoginPrompt, LoginRefused, RedirectListener, Revocation, SignIn, parse_stored_value, sign_out,

@@ -52,7 +52,9 @@ fn commands(body: &[u8]) -> Vec<(String, RefChange)> {
             match [old, new].map(|id| id.trim_matches('0')) {
                 [_, ""] => RefChange::Delete,
                 ["", _] => RefChange::Create,
-                _ => RefChange::Update,
+                _ if old.eq_ignore_ascii_case(new) => RefChange::FastForward,
+                _ if name.to_ascii_lowercase().starts_with("refs/tags/") => RefChange::MoveTag,
+                _ => RefChange::Force,
             },
         )),
         _ => None,

@@ -27,6 +27,6 @@ macro_rules! replay {
 }
 
 replay!(
-    audit, dns, gateway, git, graphql, http1, mask, matching, mcp, policy, postgres, sigv4, socks,
-    target, usage
+    audit, dns, gateway, git, graphql, http1, mask, matching, mcp, pack, policy, postgres, sigv4,
+    socks, target, usage
 );

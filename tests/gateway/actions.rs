@@ -20,10 +20,11 @@ fn send_json(gateway: &Gateway, path: &str, body: &str) -> Reply {
     send(gateway, path, "application/json", body)
 }
 
+/// Creates the ref, which needs no proof from the pack.
 fn commands(name: &str) -> String {
     let line = format!(
         "{} {} {name}\0report-status",
-        "1".repeat(40),
+        "0".repeat(40),
         "2".repeat(40)
     );
     format!("{:04x}{line}0000", line.len() + 4)

@@ -68,6 +68,8 @@ pub struct ApprovalRequest<'a> {
     pub is_registered: bool,
     pub headers: &'a HeaderMap,
     pub body: &'a [u8],
+    /// What the body does, if its bytes do not show that.
+    pub summary: Option<String>,
     /// Masks the gateway's secrets in what the operator sees.
     pub masker: &'a Masker,
 }

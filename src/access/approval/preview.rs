@@ -53,7 +53,8 @@ pub fn render(request: &ApprovalRequest<'_>) -> RequestPreview {
     } else {
         start.to_vec()
     };
-    let readable = shown(&readable);
+    let summary = request.summary.iter().map(|it| shown(it.as_bytes()) + "\n");
+    let readable = String::from_iter(summary) + &shown(&readable);
     let significant = headers.iter().filter(|(name, _)| is_significant(name));
     RequestPreview {
         target: shown(request.target.path_and_query().as_str().as_bytes()),

@@ -1,8 +1,11 @@
-//! Authenticates a client by its address and proxy password.
+//! Authenticates a client by its address, proxy password and certificate.
 
 use std::net::IpAddr;
 use std::sync::{Arc, OnceLock};
 
+use rustls::pki_types::CertificateDer;
+
+use super::certificate::{self, CertificateLogin};
 use super::proof::LoginProof;
 use super::record::SandboxKind;
 use super::registration::{SandboxCandidate, TWO_ROLES};
@@ -15,27 +18,42 @@ use crate::secrets::SecretKeyring;
 const NO_LOGIN: &str = "it needs the sandbox's token as the proxy password";
 const WRONG_PASSWORD: &str = "the proxy password is unknown, expired or revoked";
 
+const NO_ROLE: &str = "no role accepts the name in its client certificate";
+
+/// What a client shows.
+pub struct ClientCredentials<'a> {
+    pub address: IpAddr,
+    pub password: Option<&'a str>,
+    /// Empty if it has none.
+    pub certificates: &'a [CertificateDer<'static>],
+}
+
 impl Identities {
     /// If it fails, `claimed_id` gets the sandbox that the login names, if any.
     pub async fn identify(
         &self,
         policy: &Policy,
         keyring: &SecretKeyring,
-        peer: IpAddr,
-        password: Option<&str>,
+        client: ClientCredentials<'_>,
         claimed_id: &OnceLock<Arc<str>>,
     ) -> Result<VerifiedIdentity, Refusal> {
         if policy.is_anonymous() {
             return Ok(VerifiedIdentity::anonymous(self.anonymous.clone()));
         }
         self.check_fresh()?;
-        let peer = peer.to_canonical();
+        let peer = client.address.to_canonical();
+        // A bad certificate never falls back to a password or a network.
+        let certificate = match client.certificates {
+            [] => None,
+            chain => certificate::verify(policy, chain)?,
+        };
+        let certified_role = certificate.as_ref().map(|it| it.candidate.role);
         let by_address = || policy.role_index().roles_at(peer);
         let network_role = by_address().next();
         let is_ambiguous = |first: &Role| by_address().any(|role| role.name != first.name);
         // Boxed, so that these futures do not enlarge every connection's task.
-        let identity = match (password, network_role) {
-            (Some(password), _) => {
+        let identity = match (client.password, certificate, network_role) {
+            (Some(password), ..) => {
                 let found = Box::pin(self.by_password(policy, keyring, password)).await;
                 let id = token::sandbox_id_in(password)
                     .filter(|id| id.bytes().all(|it| it.is_ascii_hexdigit()));
@@ -44,16 +62,43 @@ impl Identities {
                 }
                 found?
             }
-            (None, Some(role)) if is_ambiguous(role) => return Err(unauthenticated(TWO_ROLES)),
-            (None, Some(role)) => {
+            (
+                None,
+                Some(CertificateLogin {
+                    candidate,
+                    certificate,
+                }),
+                _,
+            ) => {
+                let (entry, expires) = (
+                    Box::pin(self.find_or_register(candidate)).await?,
+                    certificate.expires,
+                );
+                VerifiedIdentity::new(entry, LoginProof::Certificate(certificate), Some(expires))
+            }
+            (None, None, _) if !client.certificates.is_empty() => {
+                return Err(unauthenticated(NO_ROLE));
+            }
+            (None, None, Some(role)) if is_ambiguous(role) => {
+                return Err(unauthenticated(TWO_ROLES));
+            }
+            (None, None, Some(role)) => {
                 let candidate =
                     SandboxCandidate::plain(SandboxKind::Network, role, peer.to_string());
                 let entry = Box::pin(self.find_or_register(candidate)).await?;
                 VerifiedIdentity::new(entry, LoginProof::Network(peer), None)
             }
-            (None, None) => return Err(unauthenticated(NO_LOGIN)),
+            (None, None, None) if policy.role_index().takes_certificates() => {
+                return Err(unauthenticated(
+                    "it needs a client certificate, or the sandbox's token as the proxy password",
+                ));
+            }
+            (None, None, None) => return Err(unauthenticated(NO_LOGIN)),
         };
-        if by_address().any(|role| is_second_role(policy, role, identity.sandbox())) {
+        if by_address()
+            .chain(certified_role)
+            .any(|role| is_second_role(policy, role, identity.sandbox()))
+        {
             return Err(unauthenticated(TWO_ROLES));
         }
         if let Err(refusal) = self.revalidate(&identity, policy, keyring) {
@@ -151,11 +196,11 @@ impl Identities {
     }
 }
 
-/// A child may call from its ancestors' network. And a team's network cannot shut out another
-/// file's sandboxes.
-fn is_second_role(policy: &Policy, of_network: &Role, sandbox: &Sandbox) -> bool {
+/// A child may call from its ancestors' network or with their certificate. And a team's network or
+/// CA cannot shut out another file's sandboxes.
+fn is_second_role(policy: &Policy, other: &Role, sandbox: &Sandbox) -> bool {
     let team = policy.role(&sandbox.role).map(|role| &role.team);
-    of_network.name != sandbox.role
-        && !sandbox.ancestor_roles().contains(&of_network.name)
-        && (of_network.team.is_none() || team == Some(&of_network.team))
+    other.name != sandbox.role
+        && !sandbox.ancestor_roles().contains(&other.name)
+        && (other.team.is_none() || team == Some(&other.team))
 }

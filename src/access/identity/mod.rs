@@ -1,10 +1,11 @@
-//! Which sandbox is calling, and whether it still may: tokens, networks, JWTs, revocations and
-//! blocked hosts.
+//! Which sandbox is calling, and whether it still may: tokens, networks, JWTs, certificates,
+//! revocations and blocked hosts.
 //!
 //! The store is the source of truth. Every change is written there and read back by `store_sync`,
 //! so this process learns of its own changes as it does of another's. Requests read only memory.
 
 mod blocklist;
+mod certificate;
 mod children;
 mod expiry;
 mod expiry_queue;
@@ -32,6 +33,7 @@ use prometheus::{IntGauge, IntGaugeVec};
 
 pub use blocklist::BlockedHost;
 pub use labels::check_labels;
+pub use login::ClientCredentials;
 pub use manage::{CreateSandbox, IdentityError, IssuedToken};
 pub use record::SandboxSummary;
 pub use token::{TokenDigest, password, random_hex};

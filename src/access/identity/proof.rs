@@ -9,6 +9,7 @@ use serde_json::Value;
 
 use super::token::TokenDigest;
 use crate::common::{Refusal, Secret};
+use crate::net::tls::VerifiedCertificate;
 use crate::policy::{Identify, JwtRule, Role};
 use crate::secrets::SecretKeyring;
 
@@ -27,6 +28,7 @@ pub enum LoginProof {
         sha256: TokenDigest,
     },
     Network(IpAddr),
+    Certificate(Arc<VerifiedCertificate>),
     Claims {
         claims: Arc<Value>,
         /// The location of the keys that verified the claims.
@@ -64,6 +66,9 @@ impl LoginProof {
                 matches!(method, Identify::Jwt(rule) if rule_accepts(rule, claims)
                     && source.as_deref().is_none_or(|own| own == key_source(rule)))
             }),
+            Self::Certificate(certificate) => has(
+                &|method| matches!(method, Identify::Certificate(rule) if rule.matching_name(certificate).is_some()),
+            ),
             Self::Token { secret, value } => has_token(secret) && current(secret)? == *value,
             Self::TokenDigest { secret, sha256 } => {
                 has_token(secret) && TokenDigest::of_secret(&current(secret)?) == *sha256

@@ -15,7 +15,7 @@ use crate::telemetry::audit::timestamp;
 
 pub const KIND: &str = "sandbox";
 
-/// An address or a JWT's sandbox that has been silent for this long is forgotten.
+/// The sandbox of an address, a JWT or a certificate that has been silent for this long is forgotten.
 pub const IDLE_RETENTION: Duration = Duration::from_secs(24 * 60 * 60);
 /// Added to `IDLE_RETENTION`, so that a busy sandbox is renewed only once in this time.
 const RENEWAL_SLACK: Duration = Duration::from_secs(60 * 60);
@@ -32,7 +32,7 @@ pub struct SandboxRecord {
     /// The sandbox's own limits, which apply in addition to its role's.
     #[serde(default)]
     pub limits: Vec<Arc<Limit>>,
-    /// A JWT's `sub`.
+    /// A JWT's `sub`, or a certificate's name.
     pub subject: Option<String>,
     pub created: SystemTime,
     pub expires: Option<SystemTime>,
@@ -64,6 +64,7 @@ pub enum SandboxKind {
     Token,
     Network,
     Jwt,
+    Certificate,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -154,7 +155,7 @@ impl SandboxRecord {
     pub fn extend_retention(&mut self, now: SystemTime) {
         self.forget = match self.kind {
             SandboxKind::Issued => self.expires,
-            SandboxKind::Network | SandboxKind::Jwt if !self.revoked => {
+            SandboxKind::Network | SandboxKind::Jwt | SandboxKind::Certificate if !self.revoked => {
                 self.expires.max(Some(now + IDLE_RETENTION + RENEWAL_SLACK))
             }
             _ => None,
@@ -248,7 +249,13 @@ pub enum SandboxState {
 }
 
 impl SandboxKind {
-    pub const ALL: [Self; 4] = [Self::Issued, Self::Token, Self::Network, Self::Jwt];
+    pub const ALL: [Self; 5] = [
+        Self::Issued,
+        Self::Token,
+        Self::Network,
+        Self::Jwt,
+        Self::Certificate,
+    ];
 
     pub fn as_str(self) -> &'static str {
         match self {
@@ -256,6 +263,7 @@ impl SandboxKind {
             Self::Token => "token",
             Self::Network => "network",
             Self::Jwt => "jwt",
+            Self::Certificate => "certificate",
         }
     }
 }

@@ -75,7 +75,7 @@ impl TokenDigest {
     }
 
     #[expect(clippy::disallowed_methods, reason = "only its digest is kept")]
-    pub(super) fn of_secret(secret: &Secret) -> Self {
+    pub fn of_secret(secret: &Secret) -> Self {
         Self::of(secret.expose())
     }
 }

@@ -105,7 +105,7 @@ impl SandboxLogin {
         let mut role = current_role(&self.entry, policy, now)?;
         if has_passed(self.expires, now) {
             return Err(unauthenticated(
-                "the token has expired; connect again with a new one",
+                "its token or certificate has expired; connect again with a new one",
             ));
         }
         for ancestor in self.entry.lineage().skip(1) {

@@ -66,6 +66,14 @@ pub fn lines(config: &Config) -> BTreeSet<String> {
             decider.url
         ));
     }
+    for (name, token) in config.policy.connectors() {
+        lines.push(format!("lets the connector `{name}` log in with `{token}`"));
+    }
+    if let Some(key) = config.policy.signing_key() {
+        lines.push(format!(
+            "lets the sandbox sign git commits and tags with `{key}`"
+        ));
+    }
     let run = &config.run;
     for path in &run.read {
         lines.push(format!("lets the sandbox read {}", path.display()));
@@ -193,6 +201,9 @@ fn destination(service: &Service) -> String {
     let (mut text, upstream) = (hosts.join(", "), &service.upstream);
     if let Some((host, port)) = &upstream.address {
         text += &format!(", dialled at {}:{port}", host.as_str());
+    }
+    if let Some(name) = &upstream.via {
+        text += &format!(", through the connector `{name}`");
     }
     for network in upstream.networks.iter() {
         text += &format!(", also in {network}");

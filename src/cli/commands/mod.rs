@@ -6,6 +6,7 @@ mod block;
 mod ca;
 mod check;
 mod completions;
+mod connector;
 mod demo;
 mod diff;
 mod doctor;
@@ -36,6 +37,7 @@ pub enum CliCommand {
     Demo(demo::DemoArgs),
     Init(init::InitArgs),
     Serve(Box<serve::ServeArgs>),
+    Connector(Box<connector::ConnectorArgs>),
     Env(env::EnvArgs),
     Check(check::CheckArgs),
     Explain(explain::ExplainArgs),
@@ -70,6 +72,7 @@ impl CliCommand {
             Self::Init(args) => init::run(args),
             Self::Serve(args) => serve::run(*args),
             Self::Completions(args) => completions::run(args),
+            Self::Connector(args) => connector::run(*args),
             Self::Env(args) => env::run(args),
             Self::Check(args) => check::run(args),
             Self::Explain(args) => explain::run(args),

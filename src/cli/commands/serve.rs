@@ -51,6 +51,20 @@ pub struct ServeArgs {
     #[arg(long, env = "KEYSTILE_POSTGRES_LISTEN", value_name = "ADDR")]
     #[arg(value_delimiter = ',')]
     postgres_listen: Vec<SocketAddr>,
+    /// Take connectors here, under TLS (see `keystile connector`)
+    #[arg(long, env = "KEYSTILE_CONNECTOR_LISTEN", value_name = "ADDR")]
+    connector_listen: Option<SocketAddr>,
+
+    /// Certificate chain for that port [default: one from the gateway's CA]
+    #[arg(long, env = "KEYSTILE_CONNECTOR_TLS_CERT", value_name = "FILE")]
+    #[arg(requires_all = ["connector_tls_key", "connector_listen"])]
+    connector_tls_cert: Option<PathBuf>,
+
+    /// Its key
+    #[arg(long, env = "KEYSTILE_CONNECTOR_TLS_KEY", value_name = "FILE")]
+    #[arg(requires = "connector_tls_cert")]
+    connector_tls_key: Option<PathBuf>,
+
     /// Answer sandboxes' DNS queries here, forwarding none (repeatable)
     #[arg(long, env = "KEYSTILE_DNS_LISTEN", value_name = "ADDR")]
     #[arg(value_delimiter = ',')]
@@ -100,7 +114,7 @@ fn uids(text: &str) -> Result<Uids, std::num::ParseIntError> {
 pub fn run(args: ServeArgs) -> anyhow::Result<Outcome> {
     logging::start(args.gateway.log_level.unwrap_or(logging::LogLevel::Info));
     let listener_tls = |cert: Option<PathBuf>, key| {
-        let open = |(cert, key)| tls::ListenerCert::open(cert, key);
+        let open = |(cert, key)| tls::RenewableCert::open(cert, key);
         cert.zip(key).map(open).transpose()
     };
     let mut options = app::AppOptions {
@@ -112,6 +126,9 @@ pub fn run(args: ServeArgs) -> anyhow::Result<Outcome> {
         agent_uids: args.agent_uid.0,
         transparent: args.transparent,
         postgres_listen: args.postgres_listen,
+        connector_listen: args.connector_listen,
+        connector_tls: listener_tls(args.connector_tls_cert, args.connector_tls_key)
+            .context("--connector-tls-cert")?,
         dns_listen: args.dns_listen,
         dns_answers: args.dns_answer,
         tls: listener_tls(args.tls_cert, args.tls_key).context("--tls-cert")?,

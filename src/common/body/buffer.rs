@@ -2,10 +2,7 @@
 //! is allocated, not as a client announces it, and is released when the last of the bytes has been
 //! sent or dropped.
 
-use std::collections::BTreeMap;
 use std::pin::Pin;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
@@ -13,15 +10,14 @@ use http::HeaderMap;
 use http::header::{CONTENT_ENCODING, CONTENT_LENGTH};
 use http_body::{Body as _, Frame, SizeHint};
 use http_body_util::BodyExt;
-use parking_lot::Mutex;
 
+use super::budget::{BodyBudget, MEMORY, Reservation};
 use super::{BODY_LIMIT, Body, BoxError, PollFrame, too_large};
 use crate::common::Refusal;
 
-static GATEWAY: MemoryBudget = MemoryBudget::new(256 << 20);
 /// For bodies above the default limit, which only a raised `max_body` admits. Its cap grows to
 /// twice the largest limit, so that one such body fits in a sandbox's quota.
-static OVERSIZED: MemoryBudget = MemoryBudget::new(256 << 20);
+static OVERSIZED: BodyBudget = BodyBudget::new(256 << 20);
 /// No connection yields a frame this large, so such a frame is a body that is already buffered.
 const ALREADY_BUFFERED: usize = 4 << 20;
 
@@ -40,8 +36,8 @@ pub async fn read_until(
     owner: &str,
     enough: impl FnMut(&[u8]) -> bool,
 ) -> Result<Buffered, Refusal> {
-    OVERSIZED.cap.fetch_max(limit.saturating_mul(2), Relaxed);
-    fill(ChargedBuffer::new(&GATEWAY, owner), body, limit, enough).await
+    OVERSIZED.raise_cap(limit.saturating_mul(2));
+    fill(ChargedBuffer::new(&MEMORY, owner), body, limit, enough).await
 }
 
 async fn fill(
@@ -67,8 +63,8 @@ async fn fill(
             && body.is_end_stream()
         {
             return Ok(Buffered {
-                budget: buffer.budget,
-                owner: buffer.owner.clone(),
+                budget: buffer.charged.budget,
+                owner: buffer.charged.owner.clone(),
                 bytes: data,
                 next: None,
                 rest: None,
@@ -86,15 +82,15 @@ async fn fill(
         }
     }
     Ok(Buffered {
-        budget: buffer.budget,
-        owner: buffer.owner.clone(),
+        budget: buffer.charged.budget,
+        owner: buffer.charged.owner.clone(),
         bytes: Bytes::from_owner(buffer),
         next,
         rest,
     })
 }
 
-fn read_error(error: BoxError) -> Refusal {
+pub fn read_error(error: BoxError) -> Refusal {
     match error.downcast::<Refusal>() {
         Ok(refusal) => *refusal,
         Err(_) => Refusal::UnreadableBody("its body broke off".into()),
@@ -103,7 +99,7 @@ fn read_error(error: BoxError) -> Refusal {
 
 /// The buffered bytes. As a body it replays them, then streams whatever was left unread.
 pub struct Buffered {
-    budget: &'static MemoryBudget,
+    budget: &'static BodyBudget,
     owner: Box<str>,
     bytes: Bytes,
     next: Option<Frame<Bytes>>,
@@ -120,7 +116,7 @@ impl Buffered {
         let mut buffer = ChargedBuffer::new(self.budget, &self.owner);
         // A sandbox's quota fits only one oversized body, so its replacement is not charged.
         if self.bytes.len() <= BODY_LIMIT {
-            buffer.charge(bytes.capacity())?;
+            buffer.charged.grow(bytes.capacity())?;
         }
         buffer.bytes = bytes;
         self.bytes = Bytes::from_owner(buffer);
@@ -173,80 +169,35 @@ impl http_body::Body for Buffered {
     }
 }
 
-struct MemoryBudget {
-    cap: AtomicUsize,
-    used: Mutex<BudgetUsage>,
-}
-
-struct BudgetUsage {
-    total: usize,
-    by_owner: BTreeMap<Box<str>, usize>,
-}
-
-impl MemoryBudget {
-    const fn new(cap: usize) -> Self {
-        let used = Mutex::new(BudgetUsage {
-            total: 0,
-            by_owner: BTreeMap::new(),
-        });
-        Self {
-            cap: AtomicUsize::new(cap),
-            used,
-        }
-    }
-}
-
 /// Bytes that are charged to a budget until they are dropped.
 struct ChargedBuffer {
     bytes: Vec<u8>,
-    budget: &'static MemoryBudget,
-    owner: Box<str>,
-    charged: usize,
+    charged: Reservation,
 }
 
 impl ChargedBuffer {
-    fn new(budget: &'static MemoryBudget, owner: &str) -> Self {
+    fn new(budget: &'static BodyBudget, owner: &str) -> Self {
         Self {
             bytes: Vec::new(),
-            budget,
-            owner: owner.into(),
-            charged: 0,
+            charged: budget.reserve(owner),
         }
     }
 
     /// Grows by doubling, but not past `max_capacity`.
     fn extend(&mut self, more: &[u8], max_capacity: usize) -> Result<(), Refusal> {
         let needed = self.bytes.len() + more.len();
-        if needed > self.charged {
-            let capacity = (self.charged * 2).min(max_capacity).max(needed);
-            if capacity > BODY_LIMIT && !std::ptr::eq(self.budget, &OVERSIZED) {
-                let mut moved = Self::new(&OVERSIZED, &self.owner);
+        if needed > self.charged.size() {
+            let capacity = (self.charged.size() * 2).min(max_capacity).max(needed);
+            if capacity > BODY_LIMIT && !std::ptr::eq(self.charged.budget, &OVERSIZED) {
+                let mut moved = Self::new(&OVERSIZED, &self.charged.owner);
                 moved.bytes = std::mem::take(&mut self.bytes);
                 *self = moved;
             }
-            self.charge(capacity - self.charged)?;
+            self.charged.grow(capacity - self.charged.size())?;
             (self.bytes.try_reserve_exact(capacity - self.bytes.len()))
                 .map_err(|_| Refusal::Overloaded("it has no memory for so large a body".into()))?;
         }
         self.bytes.extend_from_slice(more);
-        Ok(())
-    }
-
-    fn charge(&mut self, more: usize) -> Result<(), Refusal> {
-        let mut used = self.budget.used.lock();
-        let own = used.by_owner.get(&self.owner).unwrap_or(&0) + more;
-        let full = |why: &'static str| Err(Refusal::Overloaded(why.into()));
-        let cap = self.budget.cap.load(Relaxed);
-        if own > cap / 2 {
-            return full("this sandbox has too many large bodies under inspection at once");
-        }
-        // An owner must leave as much free as it holds, so that a few cannot starve the rest.
-        if used.total + more + own > cap {
-            return full("it has too many large bodies under inspection at once");
-        }
-        used.total += more;
-        used.by_owner.insert(self.owner.clone(), own);
-        self.charged += more;
         Ok(())
     }
 }
@@ -254,19 +205,6 @@ impl ChargedBuffer {
 impl AsRef<[u8]> for ChargedBuffer {
     fn as_ref(&self) -> &[u8] {
         &self.bytes
-    }
-}
-
-impl Drop for ChargedBuffer {
-    fn drop(&mut self) {
-        let mut used = self.budget.used.lock();
-        used.total -= self.charged;
-        if let Some(own) = used.by_owner.get_mut(&self.owner) {
-            *own -= self.charged;
-            if *own == 0 {
-                used.by_owner.remove(&self.owner);
-            }
-        }
     }
 }
 
@@ -320,7 +258,7 @@ mod tests {
 
     #[tokio::test]
     async fn an_owner_gets_half_of_what_is_left_until_its_bytes_are_gone() {
-        static BUDGET: MemoryBudget = MemoryBudget::new(8);
+        static BUDGET: BodyBudget = BodyBudget::new(8);
         let read = |owner, body| {
             fill(ChargedBuffer::new(&BUDGET, owner), sized(body), 9, |_| {
                 false
@@ -333,7 +271,7 @@ mod tests {
         let third = read("c", "a").await.unwrap();
         drop((sent, second, third));
         assert!(read("a", "abcd").await.is_ok());
-        assert!(BUDGET.used.lock().by_owner.is_empty());
+        assert_eq!(["a", "b", "c"].map(|it| BUDGET.held_by(it)), [None; 3]);
     }
 
     #[tokio::test]
@@ -345,8 +283,8 @@ mod tests {
         let bytes = first.bytes().clone();
         let again = read(first.into_body(), 1 << 30, "large").await.unwrap();
         assert_eq!(again.bytes().as_ptr(), bytes.as_ptr());
-        assert_eq!(GATEWAY.used.lock().by_owner.get("large"), None);
-        assert_eq!(OVERSIZED.used.lock().by_owner["large"], BODY_LIMIT + 2);
+        assert_eq!(MEMORY.held_by("large"), None);
+        assert_eq!(OVERSIZED.held_by("large"), Some(BODY_LIMIT + 2));
     }
 
     #[tokio::test]

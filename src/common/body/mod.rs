@@ -1,6 +1,8 @@
 //! The streaming body type of requests and responses.
 
+pub mod budget;
 pub mod buffer;
+pub mod spool;
 
 use std::task::Poll;
 

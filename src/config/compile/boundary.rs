@@ -10,6 +10,7 @@ pub fn check(file: &PolicySyntax) -> Result<Vec<Diagnostic>, Diagnostic> {
         ("secrets", first_key(&file.secrets)),
         ("roles", at(&file.roles)),
         ("deciders", first_key(&file.deciders)),
+        ("connectors", first_key(&file.connectors)),
         ("include", file.include.at),
         ("boundary", at(&file.boundary)),
         (

@@ -9,7 +9,7 @@ use crate::common::spanned::{Diagnostic, Spanned};
 use crate::config::diagnostics::suggest;
 use crate::config::inputs::PolicyFiles;
 use crate::config::teams::TeamFile;
-use crate::policy::{BOUNDARY_PREFIX, Decider, Team};
+use crate::policy::{BOUNDARY_PREFIX, ConnectorTokens, Decider, Team};
 use crate::secrets::{SecretSpec, SecretSpecs};
 
 #[derive(Clone, Copy)]
@@ -40,6 +40,7 @@ pub struct CompileContext<'k, 'a> {
     pub kind: FileKind<'k>,
     pub secrets: &'a SecretSpecs,
     pub deciders: Vec<Arc<Decider>>,
+    pub connectors: ConnectorTokens,
     pub files: &'a mut PolicyFiles,
     /// The secrets that some block refers to.
     pub used: HashSet<Arc<str>>,

@@ -3,6 +3,7 @@
 mod approvals;
 mod boundary;
 mod conditions;
+mod connectors;
 mod context;
 mod credential;
 mod deciders;
@@ -30,7 +31,7 @@ use super::teams::claims::Owners;
 use super::warnings::{catch_all, gaps, risks};
 use super::{ConfiguredAgent, Preset, RunSettings, TestCase, presets};
 use crate::common::spanned::{Diagnostic, Spanned};
-use crate::policy::{NamePattern, Policy, PolicySettings, Unmatched};
+use crate::policy::{ConnectorTokens, NamePattern, Policy, PolicySettings, Unmatched};
 use crate::secrets::SecretSpecs;
 use context::CompileContext;
 use definitions::Definitions;
@@ -80,8 +81,8 @@ pub fn compile(
     let mut secrets = secrets::compile(&file.secrets, file.vault.as_ref(), &files.folder)?;
     let typed = std::mem::take(&mut file.services);
     let (entries, agents) = presets::expand(typed, sources.flags, &mut secrets)?;
-    let run = file.run.take().unwrap_or_default();
-    let run = run::compile(&run, &files.folder, !agents.is_empty())?;
+    let typed_run = file.run.take().unwrap_or_default();
+    let run = run::compile(&typed_run, &files.folder, !agents.is_empty())?;
     let mut context = CompileContext {
         kind: sources.kind,
         secrets: &secrets,
@@ -89,7 +90,9 @@ pub fn compile(
         used: HashSet::new(),
         limits: LimitCompiler::default(),
         deciders: Vec::new(),
+        connectors: ConnectorTokens::new(),
     };
+    context.connectors = connectors::compile(&file, &mut context)?;
     context.deciders = deciders::compile(&file.deciders, &mut context)?;
     let is_anonymous = file.roles.is_none() && file.include.at.is_none();
     let mut all = Definitions {
@@ -110,6 +113,12 @@ pub fn compile(
         prices: limits::prices(&file.prices)?,
         canaries: (canaries.map(|name| context.canary(name))).collect::<Result<_, _>>()?,
         deciders: context.deciders.clone(),
+        connectors: context.connectors.clone(),
+        signing_key: (typed_run
+            .sign
+            .as_ref()
+            .map(|name| context.gateway_secret(name)))
+        .transpose()?,
     };
     teams::check_grants(&file.include, &all, &mut context)?;
     let (team_tests, owners) = teams::add(&mut all, sources, &mut context)?;

@@ -9,10 +9,16 @@ use super::{CompileContext, FileKind};
 use crate::common::spanned::{Diagnostic, Map, Spanned, Text};
 use crate::config::diagnostics::suggest;
 use crate::config::inputs::PolicyFiles;
-use crate::config::settings::{IdentifySyntax, JwtSyntax, PolicySyntax, RoleSyntax};
+use crate::config::settings::{
+    CertificateSyntax, IdentifySyntax, JwtSyntax, PolicySyntax, RoleSyntax,
+};
 use crate::config::teams::claims::Claim;
 use crate::config::values::{self, line};
-use crate::policy::{Identify, JwtRule, MatchMode, Role, Service, ValuePattern, check_param_name};
+use crate::net::tls::{ClientCa, NameKind};
+use crate::policy::{
+    CertificateRule, Identify, JwtRule, MatchMode, Role, Service, ValuePattern, check_param_name,
+};
+use crate::protocols::matching::glob::GlobSyntax;
 
 /// The services by name, each with the parameters that it needs.
 type ServicesByName<'a> = BTreeMap<&'a str, (&'a Arc<Service>, BTreeSet<&'a str>)>;
@@ -192,17 +198,48 @@ fn identify(
     params: &BTreeSet<&str>,
     context: &mut CompileContext,
 ) -> Result<Identify, Diagnostic> {
-    Ok(match (&typed.token, &typed.network, &typed.jwt) {
-        (Some(name), None, None) => Identify::Token {
-            secret: context.gateway_secret(name)?,
+    Ok(
+        match (&typed.token, &typed.network, &typed.jwt, &typed.certificate) {
+            (Some(name), None, None, None) => Identify::Token {
+                secret: context.gateway_secret(name)?,
+            },
+            (None, Some(text), None, None) => Identify::Network(text.read(|t| values::network(t))?),
+            (None, None, Some(rule), None) => {
+                Identify::Jwt(jwt(rule, params, context.files)?.into())
+            }
+            (None, None, None, Some(rule)) => {
+                Identify::Certificate(certificate(rule, context.files)?.into())
+            }
+            _ => {
+                let why = "each entry of `identify` has one of `token`, `network`, `jwt` and `certificate`";
+                return Err(typed.error(why));
+            }
         },
-        (None, Some(text), None) => Identify::Network(text.read(|t| values::network(t))?),
-        (None, None, Some(rule)) => Identify::Jwt(jwt(rule, params, context.files)?.into()),
-        _ => {
-            let why = "each entry of `identify` has one of `token`, `network` and `jwt`";
-            return Err(typed.error(why));
+    )
+}
+
+fn certificate(
+    typed: &Spanned<CertificateSyntax>,
+    files: &mut PolicyFiles,
+) -> Result<CertificateRule, Diagnostic> {
+    let (kind, name) = match (&typed.uri, &typed.dns, &typed.common_name) {
+        (Some(uri), None, None) => (NameKind::Uri, login_pattern(uri, GlobSyntax::Path)?),
+        (None, Some(dns), None) => {
+            let lower = Spanned {
+                value: Text(dns.0.to_ascii_lowercase()),
+                at: dns.at,
+            };
+            (NameKind::Dns, claim_pattern(&lower)?)
         }
-    })
+        (None, None, Some(name)) => (NameKind::CommonName, claim_pattern(name)?),
+        _ => return Err(typed.error("give one of `uri`, `dns` and `common_name`")),
+    };
+    let cas = files
+        .roots(Some(&typed.ca_file))?
+        .into_iter()
+        .map(ClientCa::new)
+        .collect();
+    Ok(CertificateRule { cas, kind, name })
 }
 
 fn jwt(
@@ -244,9 +281,14 @@ fn jwt(
 }
 
 fn claim_pattern(text: &Spanned<Text>) -> Result<ValuePattern, Diagnostic> {
-    let pattern = text.read(|text| ValuePattern::parse(&text.0, MatchMode::EveryReading))?;
+    login_pattern(text, GlobSyntax::Value)
+}
+
+fn login_pattern(text: &Spanned<Text>, syntax: GlobSyntax) -> Result<ValuePattern, Diagnostic> {
+    let pattern =
+        text.read(|text| ValuePattern::parse_as(&text.0, MatchMode::EveryReading, syntax))?;
     if pattern.params().next().is_some() {
-        return Err(text.error("a claim's pattern cannot use `${...}`"));
+        return Err(text.error("a login's pattern cannot use `${...}`"));
     }
     Ok(pattern)
 }
@@ -287,7 +329,7 @@ fn check_distinct(roles: &[Arc<Role>], typed: &Map<RoleSyntax>) -> Result<(), Di
             let key = match method {
                 Identify::Token { secret } => (Some(secret), None),
                 Identify::Network(network) => (None, Some(network)),
-                Identify::Jwt(_) => continue,
+                Identify::Jwt(_) | Identify::Certificate(_) => continue,
             };
             let owner = *owners.entry(key).or_insert(&role.name);
             if *owner != role.name {

@@ -1,7 +1,7 @@
 //! Compiles one service, except its rules: hosts, limits and upstream settings.
 
 use super::limits::LimitOwner;
-use super::{CompileContext, FileKind, credential, postgres, secrets};
+use super::{CompileContext, FileKind, connectors, credential, postgres, secrets};
 use crate::common::limit::Measure;
 use crate::common::spanned::{Diagnostic, Position, Spanned, Text};
 use crate::common::{BODY_LIMIT, Host, Scheme, parse_authority};
@@ -215,6 +215,11 @@ fn upstream(
     if let Some(upstream) = &typed.upstream {
         settings.networks = upstream.networks.read_each(values::network)?;
         settings.address = optional(&upstream.address, address)?;
+        settings.via = (upstream
+            .via
+            .as_ref()
+            .map(|name| connectors::via(upstream, name, context)))
+        .transpose()?;
         settings.roots = context.files.roots(upstream.ca_file.as_ref())?;
         settings.client = match (&upstream.client_cert, &upstream.client_key) {
             (Some(cert), Some(key)) => Some(context.files.client_identity(cert, key)?),

@@ -31,6 +31,9 @@ pub fn check_grants(
         for name in &entry.secrets.items {
             context.secret(name)?;
         }
+        for name in &entry.connectors.items {
+            super::connectors::check_known(name, context)?;
+        }
         for name in &entry.deciders.items {
             context.decider(name)?;
         }

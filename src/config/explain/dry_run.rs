@@ -103,7 +103,7 @@ fn decide(
     policy.judge(caller, target, headers, body.as_ref())
 }
 
-/// Adds what a client would: a media type, and git's framing for `push REF` and `delete REF`.
+/// Adds what a client would: a media type, and git's framing for `push REF` and the like.
 fn add_client_defaults(
     target: &Target,
     headers: &mut HeaderMap,
@@ -132,16 +132,17 @@ fn add_client_defaults(
     }
     let mut framed = String::new();
     for line in String::from_utf8_lossy(&data).trim().split([',', '\n']) {
-        let (new, name) = match line.trim().split_once(' ') {
-            Some(("push", name)) => ("2", name),
-            Some(("delete", name)) => ("0", name),
+        // Rules treat a fast-forward as they do a new ref, which needs no proof.
+        let (old, new, name) = match line.trim().split_once(' ') {
+            Some(("push", name)) => ("0", "2", name),
+            Some(("force", name)) => ("1", "2", name),
+            Some(("delete", name)) => ("1", "0", name),
             _ => {
-                let why =
-                    "a push's data is `push REF` or `delete REF`, with commas between several";
+                let why = "a push's data is `push REF`, `force REF` or `delete REF`, with commas between several";
                 return Err(Refusal::BadRequest(why.into()));
             }
         };
-        let command = format!("{} {} {name}", "1".repeat(40), new.repeat(40));
+        let command = format!("{} {} {name}", old.repeat(40), new.repeat(40));
         framed += &format!("{:04x}{command}", command.len() + 4);
     }
     Ok((framed + "0000").into_bytes())

@@ -58,6 +58,9 @@ impl ObservedRequest {
         let was_stopped = matches!(record.error(), Some("private_address" | "leak_detected"));
         match record.verdict.as_deref() {
             _ if !record.was_forwarded() || was_stopped => return Err(REFUSED),
+            _ if record.push_id.is_some() => {
+                return Err("sent by the gateway itself, to prove a push");
+            }
             Some("allow" | "observe") => {}
             _ => return Err("let out by an approval, which is no standing permission"),
         }

@@ -2,6 +2,7 @@
 //! each type under its `rename`.
 
 mod approvals;
+mod connectors;
 mod deciders;
 mod inject;
 mod limits;
@@ -18,6 +19,7 @@ use super::explain::Verdict;
 use crate::common::spanned::{List, Map, Spanned, Text, present};
 
 pub use approvals::*;
+pub use connectors::*;
 pub use deciders::*;
 pub use inject::*;
 pub use limits::*;
@@ -41,6 +43,8 @@ pub struct PolicySyntax {
     pub boundary: Option<Spanned<String>>,
     /// Services of yours that a rule's `decide` can ask about a request.
     pub deciders: Map<DeciderSyntax>,
+    /// Processes of `keystile connector` that may log in, for services with `upstream.via`.
+    pub connectors: Map<ConnectorSyntax>,
     /// What happens to a host that no service lists. Default: deny.
     pub unmatched: Option<Spanned<UnmatchedSyntax>>,
     /// Host names that are refused on every port, whatever else the policy says.
@@ -119,4 +123,6 @@ pub struct RunSyntax {
     pub publish: List<Text>,
     /// Let the command make a sandbox of its own.
     pub nested: bool,
+    /// The name of a secret: an SSH key that signs the command's git commits and tags, and stays outside.
+    pub sign: Option<Spanned<String>>,
 }

@@ -25,9 +25,12 @@ pub struct RoleSyntax {
     pub enforce: Option<Spanned<bool>>,
 }
 
-/// Exactly one of `token`, `network` and `jwt`.
+/// Exactly one of `token`, `network`, `jwt` and `certificate`.
 #[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields, expecting = "`token`, `network` or `jwt`")]
+#[serde(
+    deny_unknown_fields,
+    expecting = "`token`, `network`, `jwt` or `certificate`"
+)]
 #[schemars(rename = "Identify")]
 pub struct IdentifySyntax {
     /// The name of a secret, whose value the client sends as its proxy password.
@@ -36,6 +39,22 @@ pub struct IdentifySyntax {
     pub network: Option<Spanned<String>>,
     /// A signed token that the client sends as its proxy password.
     pub jwt: Option<Spanned<JwtSyntax>>,
+    /// A client certificate, shown on the proxy's port under `serve --tls-cert`.
+    pub certificate: Option<Spanned<CertificateSyntax>>,
+}
+
+/// Takes `ca_file`, and one of the other keys. Each name that matches is one sandbox.
+#[derive(Deserialize, JsonSchema)]
+#[serde(rename = "Certificate", deny_unknown_fields)]
+pub struct CertificateSyntax {
+    /// A PEM file of the CA certificates that may issue it.
+    pub ca_file: Spanned<String>,
+    /// A pattern for its one URI, such as a SPIFFE id. `*` stays within a segment, and `**` spans them.
+    pub uri: Option<Spanned<Text>>,
+    /// A pattern for one of its DNS names.
+    pub dns: Option<Spanned<Text>>,
+    /// A pattern for its subject's common name.
+    pub common_name: Option<Spanned<Text>>,
 }
 
 /// A claim is given by its name or, if that starts with `/`, by a JSON Pointer.

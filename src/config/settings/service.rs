@@ -120,6 +120,8 @@ pub enum EncodedSlashSyntax {
 pub struct UpstreamSyntax {
     /// HOST:PORT to dial instead. TLS still verifies the request's host.
     pub address: Option<Spanned<String>>,
+    /// The name of a connector, which dials the host or `address` from inside its own network.
+    pub via: Option<Spanned<String>>,
     /// Networks that may be dialled although they are not public, such as 10.20.0.0/16.
     pub networks: List<String>,
     /// A PEM file of CA certificates to trust beside the system's.

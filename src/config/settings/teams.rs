@@ -32,6 +32,9 @@ pub struct LongIncludeSyntax {
     /// The deciders that its rules may name.
     #[serde(default)]
     pub deciders: List<String>,
+    /// The connectors that its services may go through.
+    #[serde(default)]
+    pub connectors: List<String>,
     /// The keys that it may set although they could divert a secret.
     #[serde(default)]
     pub may_set: List<MaySet>,

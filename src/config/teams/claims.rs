@@ -10,7 +10,7 @@ use std::sync::Arc;
 use ipnet::IpNet;
 
 use crate::common::spanned::{Diagnostic, Spanned};
-use crate::policy::{Identify, Team};
+use crate::policy::{Identify, Team, ValuePattern};
 
 /// For each claim, as `Display` writes it, the file that has it. The store keeps this.
 pub type Owners = BTreeMap<String, Arc<str>>;
@@ -41,15 +41,25 @@ impl Claim {
             Identify::Network(network) => vec![Self::Network(*network)],
             Identify::Jwt(rule) => {
                 let subject = rule.claims.iter().take(1).map(|(_, pattern)| pattern);
-                let each = subject.flat_map(|it| it.prefixes().zip(it.alternatives()));
-                let claim = |(start, whole): (&str, &String)| Self::Subject {
-                    issuer: rule.issuer.clone(),
-                    start: start.into(),
-                    is_exact: start == whole,
-                };
-                each.map(claim).collect()
+                subject
+                    .flat_map(|it| Self::subjects(&rule.issuer, it))
+                    .collect()
             }
+            Identify::Certificate(rule) => Self::subjects("a client certificate", &rule.name),
         }
+    }
+
+    fn subjects(issuer: &str, pattern: &ValuePattern) -> Vec<Self> {
+        let claim = |(start, whole): (&str, &String)| Self::Subject {
+            issuer: issuer.into(),
+            start: start.into(),
+            is_exact: start == whole,
+        };
+        pattern
+            .prefixes()
+            .zip(pattern.alternatives())
+            .map(claim)
+            .collect()
     }
 
     /// Whether it can overlap a claim that is not equal to it.

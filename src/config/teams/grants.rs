@@ -11,6 +11,7 @@ pub struct Grants {
     pub secrets: BTreeSet<String>,
     pub services: BTreeSet<String>,
     pub deciders: BTreeSet<String>,
+    pub connectors: BTreeSet<String>,
     pub may_set: Vec<MaySet>,
 }
 
@@ -20,6 +21,7 @@ impl Grants {
             (&mut self.secrets, &typed.secrets),
             (&mut self.services, &typed.services),
             (&mut self.deciders, &typed.deciders),
+            (&mut self.connectors, &typed.connectors),
         ];
         for (given, list) in lists {
             given.extend(list.items.iter().map(|name| name.value.clone()));
@@ -32,6 +34,7 @@ impl Grants {
             if let Some(upstream) = &service.upstream {
                 let UpstreamSyntax {
                     address,
+                    via,
                     networks,
                     ca_file,
                     client_cert,
@@ -39,6 +42,12 @@ impl Grants {
                     timeouts: _,
                 } = upstream;
                 self.check(MaySet::Upstream, [at(address), networks.at, at(ca_file)])?;
+                if let Some(name) = via
+                    .as_ref()
+                    .filter(|name| !self.connectors.contains(name.as_str()))
+                {
+                    return Err(name.error("the policy's `include` does not give this file such a connector in `connectors`"));
+                }
                 self.check(MaySet::Upstream, [at(client_cert), at(client_key)])?;
                 self.check(MaySet::Files, [at(client_cert), at(client_key)])?;
             }

@@ -125,6 +125,7 @@ pub fn check_service(
             let upstream = &service.upstream;
             let overlaps = |it: &IpNet| it.contains(&addresses) || addresses.contains(it);
             upstream.address.is_some()
+                || upstream.via.is_some()
                 || upstream.networks.iter().any(overlaps)
                 || [addresses.network(), addresses.broadcast()]
                     .into_iter()

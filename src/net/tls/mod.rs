@@ -2,10 +2,11 @@
 //! are verified with.
 
 mod ca;
+mod client_cert;
 mod der;
 mod interceptor;
-mod listener_cert;
 mod pem;
+mod renewable_cert;
 #[cfg(test)]
 mod tests;
 mod trust_stores;
@@ -15,9 +16,10 @@ use std::path::{Path, PathBuf};
 pub use ca::authority::{CertificateAuthority, ImportedCa};
 pub use ca::commands::{CaSummary, describe, ensure_published, init, rotate};
 pub use ca::state_dir::{BUNDLE_FILE, CA_FILE, JAVA_STORE_FILE};
+pub use client_cert::{ClientCa, NameKind, VerifiedCertificate};
 pub use interceptor::TlsInterceptor;
-pub use listener_cert::ListenerCert;
 pub use pem::{encode_certificates, read_certificates, read_key};
+pub use renewable_cert::{ProxyTls, RenewableCert};
 pub use trust_stores::nss;
 pub use trust_stores::roots::TrustRoots;
 pub use trust_stores::subject_hash::subject_hash;

@@ -22,6 +22,7 @@ use super::requester::PoolTotals;
 use super::resolver::{OriginResolver, ResolvedAddresses};
 use super::{ParentProxy, SendContext, UpstreamError, UpstreamSettings};
 use crate::common::{Host, Origin, Scheme, Secret, boxed_cold};
+use crate::net::connector::Connectors;
 use crate::net::http1::ProxyRoute;
 use crate::net::stream::{BoxedStream, BufferSize, StreamControls, TcpConnection};
 use crate::net::tls::TrustRoots;
@@ -43,6 +44,7 @@ pub struct Dialer {
     resolver: OriginResolver,
     listeners: Vec<SocketAddr>,
     pub(super) totals: Arc<PoolTotals>,
+    pub connectors: Connectors,
 }
 
 /// A host and port to connect to, and which of the host's addresses are allowed.
@@ -67,6 +69,7 @@ impl Dialer {
             resolver: OriginResolver::new(dns),
             listeners,
             totals: Arc::new(PoolTotals::new()),
+            connectors: Connectors::default(),
         }
     }
 
@@ -93,6 +96,12 @@ impl Dialer {
             Some((host, port)) => (host, *port, AllowedAddresses::Any),
             None => (host, port, AllowedAddresses::PublicAnd(&settings.networks)),
         };
+        // The connector resolves the name, and applies its own list.
+        if let Some(name) = &settings.via {
+            let streams = &context.requester.connector_streams;
+            let opened = boxed_cold(self.connectors.open(name, host, port, streams)).await;
+            return opened.map_err(|why| UpstreamError::Connector(name.clone(), why));
+        }
         let target = DialTarget {
             host,
             port,
@@ -139,7 +148,8 @@ impl Dialer {
 
     fn parent_for(&self, host: &Host, settings: &UpstreamSettings) -> Option<&ParentProxy> {
         (self.parent.as_ref())
-            .filter(|parent| !settings.bypasses_parent && parent.is_used_for(host))
+            .filter(|_| !settings.bypasses_parent && settings.via.is_none())
+            .filter(|parent| parent.is_used_for(host))
     }
 
     async fn dial_parent(

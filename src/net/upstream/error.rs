@@ -7,6 +7,7 @@ use http::StatusCode;
 use super::replay_body::ReplayBody;
 use super::tls_failure;
 use crate::common::{BoxError, Refusal, Why};
+use crate::net::connector::ConnectorError;
 use crate::net::http1::{self, Http1Error};
 
 /// The detailed error, for the operator. The client sees only the [`Refusal`] made from it.
@@ -32,6 +33,8 @@ pub enum UpstreamError {
     ParentStatus(StatusCode),
     #[error("the parent proxy {0}")]
     Parent(String),
+    #[error("the connector `{0}` {1}")]
+    Connector(std::sync::Arc<str>, ConnectorError),
     #[error("TLS failed: {0}")]
     Tls(String),
     #[error("{0}")]
@@ -74,6 +77,7 @@ impl From<&UpstreamError> for Refusal {
             UpstreamError::Tls(_) | UpstreamError::Handshake(_) => {
                 failed("the TLS handshake with the origin failed")
             }
+            UpstreamError::Connector(..) => Self::UpstreamFailed(failure.to_string().into()),
             UpstreamError::Http1(error) => broke(error),
             UpstreamError::Http2(_) | UpstreamError::Body(_) => broke(failure),
             UpstreamError::Unprocessed => {
@@ -97,6 +101,7 @@ impl UpstreamError {
                 tls_failure::CLIENT_CERTIFICATE
             }
             Self::Handshake(error) => tls_failure::of_handshake(error)?,
+            Self::Connector(_, ConnectorError::NotAllowed) => return Some(self.to_string().into()),
             Self::NoAddress(_) => {
                 "the host's name did not resolve: DNS has no address for it. Correct the name, or \
                  have the operator set the service's `upstream.address`"

@@ -18,6 +18,7 @@ const MAX_LOOKUPS_EACH: usize = 128;
 pub struct Requester {
     pub(super) id: u64,
     pub(super) lookups: Semaphore,
+    pub(super) connector_streams: CapacityCounter,
     idle: CapacityCounter,
     replay_bytes: CapacityCounter,
 }
@@ -46,6 +47,7 @@ impl Default for Requester {
         Self {
             id: NEXT.fetch_add(1, Relaxed),
             lookups: Semaphore::new(MAX_LOOKUPS_EACH),
+            connector_streams: CapacityCounter::default(),
             idle: CapacityCounter::default(),
             replay_bytes: CapacityCounter::default(),
         }

@@ -12,7 +12,7 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 
 use crate::common::Host;
-use crate::net::tls::{self, TlsError};
+use crate::net::tls::{RenewableCert, TlsError};
 
 pub const MAX_RESPONSE_HEAD: usize = 128 * 1024;
 
@@ -20,6 +20,8 @@ pub const MAX_RESPONSE_HEAD: usize = 128 * 1024;
 pub struct UpstreamSettings {
     /// Dial here instead, keeping the request's host for TLS.
     pub address: Option<(Host, u16)>,
+    /// The connector that dials in the gateway's place.
+    pub via: Option<Arc<str>>,
     /// Networks that may be dialled although they are not public.
     pub networks: Vec<IpNet>,
     /// Trusted beside the system's roots.
@@ -32,7 +34,11 @@ pub struct UpstreamSettings {
 
 /// The client certificate and key that the gateway presents to an origin.
 #[derive(Clone, Debug)]
-pub struct ClientIdentity(Arc<CertifiedKey>);
+pub struct ClientIdentity {
+    first: Arc<CertifiedKey>,
+    /// Its files, unless a reload of the policy takes up their changes.
+    files: Option<Arc<RenewableCert>>,
+}
 
 impl ClientIdentity {
     /// Fails unless the key is that of the first certificate.
@@ -41,32 +47,46 @@ impl ClientIdentity {
         key: PrivateKeyDer<'static>,
     ) -> Result<Self, rustls::Error> {
         let certified = CertifiedKey::from_der(chain, key, &default_provider())?;
-        Ok(Self(Arc::new(certified)))
+        Ok(Self {
+            first: certified.into(),
+            files: None,
+        })
     }
 
     /// Has a random key in place of one that is not at hand, for a policy that is only reviewed.
     pub fn unusable(chain: Vec<CertificateDer<'static>>) -> Result<Self, TlsError> {
         let key = PrivateKeyDer::Pkcs8(rcgen::KeyPair::generate()?.serialize_der().into());
         let key = default_provider().key_provider.load_private_key(key)?;
-        Ok(Self(Arc::new(CertifiedKey::new(chain, key))))
+        Ok(Self {
+            first: CertifiedKey::new(chain, key).into(),
+            files: None,
+        })
     }
 
+    /// Each handshake shows the certificate that the file holds by then.
     pub fn read(cert: &Path, key: &Path) -> Result<Self, TlsError> {
-        let identity = Self::new(tls::read_certificates(cert)?, tls::read_key(key)?);
-        identity.map_err(|why| TlsError::File {
-            path: key.into(),
-            why: format!("it does not go with the client certificate: {why}"),
+        let files = RenewableCert::open(cert.into(), key.into())?;
+        Ok(Self {
+            first: files.current(),
+            files: Some(files),
         })
     }
 
     pub fn install(&self, config: &mut ClientConfig) {
-        config.client_auth_cert_resolver = Arc::new(SingleCertAndKey::from(self.0.clone()));
+        config.client_auth_cert_resolver = match &self.files {
+            Some(files) => {
+                // A resumed session would go on under the old certificate.
+                config.resumption = rustls::client::Resumption::disabled();
+                files.clone()
+            }
+            None => Arc::new(SingleCertAndKey::from(self.first.clone())),
+        };
     }
 }
 
 impl PartialEq for ClientIdentity {
     fn eq(&self, other: &Self) -> bool {
-        self.0.cert == other.0.cert
+        self.first.cert == other.first.cert
     }
 }
 
@@ -74,7 +94,7 @@ impl Eq for ClientIdentity {}
 
 impl Hash for ClientIdentity {
     fn hash<H: Hasher>(&self, state: &mut H) {
-        self.0.cert.hash(state);
+        self.first.cert.hash(state);
     }
 }
 

@@ -68,6 +68,8 @@ impl PolicyPair<'_> {
                     approvals,
                     prices,
                     canaries,
+                    connectors,
+                    signing_key,
                 },
         } = self.new;
         let old = &self.old.settings;
@@ -80,7 +82,16 @@ impl PolicyPair<'_> {
         let lost_canary = !old.canaries.iter().all(is_kept);
         let moved_decider = (deciders.iter().filter(|it| old.deciders.contains(it)))
             .any(|it| !(self.same_secret)(&it.url, &it.url));
+        let is_same =
+            |old: Option<&Arc<str>>, new| old.is_some_and(|old| (self.same_secret)(old, new));
+        let new_connector =
+            (connectors.iter()).any(|(name, token)| !is_same(old.connectors.get(name), token));
+        let new_signer = (signing_key.iter()).any(|key| !is_same(old.signing_key.as_ref(), key));
         present([
+            new_connector.then_some(maybe("a connector is new, or its token has another source")),
+            new_signer.then_some(sure(
+                "`run.sign` lets the command sign commits with a new key",
+            )),
             moved_decider.then_some(maybe("a decider's URL has another source")),
             approvals_differ.then_some(maybe("`approvals` or the source of its secrets differs")),
             prices_differ.then_some(maybe(
@@ -203,6 +214,7 @@ impl PolicyPair<'_> {
             upstream:
                 upstream::UpstreamSettings {
                     address,
+                    via,
                     networks,
                     roots,
                     client,
@@ -264,6 +276,7 @@ impl PolicyPair<'_> {
             (injects && !same_source).then_some(sure("the secret has another source")),
             (adds_place || !keeps_places).then_some(other_place),
             (*address != was.address).then_some(sure("`upstream.address` sends it elsewhere")),
+            (*via != was.via).then_some(sure("`upstream.via` sends it through another network")),
             reaches_more.then_some(sure("`upstream.networks` lets it reach more addresses")),
             has_extra(roots, &was.roots)
                 .then_some(sure("another certificate authority is trusted")),

@@ -169,8 +169,15 @@ impl Permit {
 
 impl CallerPolicy<'_> {
     /// With `upstream.address`, a policy could send what this boundary allows to any server. So a
-    /// name or a public address there must be in the same service of the boundary.
+    /// name or a public address there must be in the same service of the boundary. So must a
+    /// connector, which may be anywhere.
     fn check_address(self, own: &Permit, other: &Permit) -> Result<(), Refusal> {
+        let via = |permit: &Permit| permit.service()?.upstream.via.clone();
+        if via(own).is_some_and(|name| Some(name) != via(other)) {
+            return Err(past_boundary(
+                "its service's `upstream.via` is not in the boundary's service for that host",
+            ));
+        }
         let address = |permit: &Permit| permit.service()?.upstream.address.clone();
         let Some((host, port)) = address(own).filter(|it| Some(it) != address(other).as_ref())
         else {
@@ -178,7 +185,7 @@ impl CallerPolicy<'_> {
         };
         self.policy.check_blocks(&host)?;
         let hosts = other.service().map(|service| &service.hosts);
-        let is_known = is_local(&host)
+        let is_known = (is_local(&host) && via(own).is_none())
             || (self.host_entries(&host)).any(|entry| {
                 entry.pattern.port == port && Some(&entry.services.first.hosts) == hosts
             });

@@ -1,4 +1,4 @@
-//! Finds the roles that an address or a JWT could belong to, without trying every role.
+//! Finds the roles that an address, a JWT or a certificate could belong to.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::net::IpAddr;
@@ -7,7 +7,8 @@ use std::sync::Arc;
 use ipnet::IpNet;
 use serde_json::Value;
 
-use crate::policy::{Identify, JwtRule, Role};
+use crate::net::tls::ClientCa;
+use crate::policy::{CertificateRule, Identify, JwtRule, Role};
 
 #[derive(Clone, Default)]
 pub struct RoleIndex {
@@ -19,6 +20,9 @@ pub struct RoleIndex {
     /// Positions in `jwts`, by the literal text that the subject must start with.
     by_subject: HashMap<String, Vec<usize>>,
     subject_lengths: BTreeSet<usize>,
+    certificates: Vec<(Arc<Role>, Arc<CertificateRule>)>,
+    /// By id.
+    client_cas: HashMap<Arc<str>, ClientCa>,
 }
 
 impl RoleIndex {
@@ -29,6 +33,11 @@ impl RoleIndex {
                 match identify {
                     Identify::Network(network) => index.add_network(role, *network),
                     Identify::Jwt(rule) => index.add_jwt(role, rule),
+                    Identify::Certificate(rule) => {
+                        index.certificates.push((role.clone(), rule.clone()));
+                        (index.client_cas)
+                            .extend(rule.cas.iter().map(|ca| (ca.id.clone(), ca.clone())));
+                    }
                     // Tokens are looked up elsewhere, since the policy holds no secret's value.
                     Identify::Token { .. } => {}
                 }
@@ -62,6 +71,18 @@ impl RoleIndex {
             .filter_map(|network| self.by_network.get(&network.trunc()))
             .flatten()
             .map(|role| &**role)
+    }
+
+    pub fn certificate_rules(&self) -> impl Iterator<Item = (&Role, &CertificateRule)> {
+        (self.certificates.iter()).map(|(role, rule)| (&**role, &**rule))
+    }
+
+    pub fn client_cas(&self) -> impl Iterator<Item = &ClientCa> {
+        self.client_cas.values()
+    }
+
+    pub fn takes_certificates(&self) -> bool {
+        !self.certificates.is_empty()
     }
 
     pub fn has_issuer(&self, issuer: &str) -> bool {

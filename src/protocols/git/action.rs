@@ -5,6 +5,8 @@ use super::request::{GitRequest, is_smart_fetch};
 use crate::common::Target;
 use crate::protocols::{RemedyCondition, with_name};
 
+const FORCE_HINT: &str = "That is a force push, which needs `force: true` on the rule";
+
 #[derive(Clone, Copy)]
 pub enum GitAction<'a> {
     Fetch,
@@ -38,6 +40,8 @@ impl<'a> GitAction<'a> {
             Self::Fetch => "fetching this repository".into(),
             Self::BeforePush => "pushing to this repository".into(),
             Self::Push(name, RefChange::Delete) => with_name("deleting", name),
+            Self::Push(name, RefChange::Force) => with_name("discarding commits from", name),
+            Self::Push(name, RefChange::MoveTag) => with_name("moving the tag", name),
             Self::Push(name, _) => with_name("pushing to", name),
             Self::LfsUpload => "LFS uploads and locks in this repository".into(),
             Self::Other { .. } => return None,
@@ -46,14 +50,25 @@ impl<'a> GitAction<'a> {
 
     /// The sentence that follows a refused push, given the refs that rules would accept.
     pub fn hint(self, pushable: &[String]) -> Option<String> {
-        (matches!(self, Self::Push(..)) && !pushable.is_empty())
-            .then(|| format!("It allows pushes to {}", pushable.join(", ")))
+        match self {
+            Self::Push(_, RefChange::Force) => Some(format!(
+                "{FORCE_HINT}; fetch, and push commits on top of those that the ref has"
+            )),
+            Self::Push(_, RefChange::MoveTag) => Some(format!("{FORCE_HINT}; push a new tag")),
+            Self::Push(..) if !pushable.is_empty() => {
+                Some(format!("It allows pushes to {}", pushable.join(", ")))
+            }
+            _ => None,
+        }
     }
 
     pub fn remedy(self, target: &Target) -> Option<RemedyCondition> {
         match self {
             Self::Fetch if is_smart_fetch(target) => Some(RemedyCondition::Fetch),
             Self::Push(name, RefChange::Delete) => Some(RemedyCondition::Delete(name.into())),
+            Self::Push(name, RefChange::Force | RefChange::MoveTag) => {
+                Some(RemedyCondition::Force(name.into()))
+            }
             Self::Push(name, _) => Some(RemedyCondition::Push(name.into())),
             _ => None,
         }

@@ -1,6 +1,10 @@
 //! git over HTTP: the smart protocol, the dumb protocol's reads, and LFS.
 
 mod action;
+pub mod ancestry;
+pub mod fetch;
+mod object;
+mod pkt_line;
 mod push;
 mod refusal;
 mod request;
@@ -9,9 +13,10 @@ mod rule;
 mod tests;
 
 pub use action::GitAction;
-pub use push::CommandScanner;
+pub use object::SignableObject;
 #[cfg(any(test, fuzzing))]
-pub use push::{Push, RefChange};
+pub use push::RefChange;
+pub use push::{CommandScanner, Push};
 pub use refusal::{GitClient, refusal};
 pub use request::{
     GitBodyNeed, GitRequest, PUSH_SUFFIX, body_need, is_push_path, is_smart_fetch, read,

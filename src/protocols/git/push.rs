@@ -1,10 +1,12 @@
 //! The commands that open a push, and the report that refuses them (see `gitprotocol-pack`).
 
+use std::collections::HashSet;
+
+use super::pkt_line::{FLUSH, split_packet, write_packet};
 use crate::common::{Refusal, text};
+use crate::protocols::git_ids::{FastForwards, ObjectId, RefUpdate};
 use crate::protocols::unreadable;
 
-const FLUSH: &[u8] = b"0000";
-const MAX_PACKET: usize = 65520;
 const MAX_REF: usize = 4096;
 /// The most data in one packet that both `side-band` and `side-band-64k` allow.
 const BAND_DATA: usize = 995;
@@ -21,13 +23,16 @@ pub struct RefCommand {
     /// The ref in full, such as `refs/heads/main`.
     pub name: String,
     pub change: RefChange,
+    pub ids: RefUpdate,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum RefChange {
     Create,
-    /// Forced or not, which the commands do not show.
-    Update,
+    FastForward,
+    /// Any update that is not proved to be a fast-forward.
+    Force,
+    MoveTag,
     Delete,
 }
 
@@ -72,6 +77,37 @@ impl Push {
             })),
             _ => Err(malformed()),
         }
+    }
+
+    /// The updates that count as forced until they are proved.
+    pub fn unproven(&self) -> Vec<RefUpdate> {
+        let forced = (self.commands.iter()).filter(|it| it.change == RefChange::Force);
+        let mut seen = HashSet::new();
+        Vec::from_iter(forced.map(|it| it.ids).filter(|&ids| seen.insert(ids)))
+    }
+
+    pub(super) fn with_proof(mut self, proven: &FastForwards) -> Self {
+        for command in &mut self.commands {
+            if command.change == RefChange::Force && proven.contains(&command.ids) {
+                command.change = RefChange::FastForward;
+            }
+        }
+        self
+    }
+
+    /// A line for each ref, for the person who is asked to approve the push.
+    pub fn describe(&self) -> String {
+        let line = |RefCommand { name, change, ids }: &RefCommand| {
+            let verb = match change {
+                RefChange::Create => "create",
+                RefChange::FastForward => "fast-forward",
+                RefChange::Force => "force-push",
+                RefChange::MoveTag => "move the tag",
+                RefChange::Delete => "delete",
+            };
+            format!("{verb} {name}\n  from {}\n  to   {}\n", ids.old, ids.new)
+        };
+        self.commands.iter().map(line).collect()
     }
 
     /// The body of a 200 response, of type `application/x-git-receive-pack-result`, that makes git
@@ -127,15 +163,20 @@ impl RefCommand {
     fn parse(line: &str) -> Option<Self> {
         let (old, rest) = line.split_once(' ')?;
         let (new, name) = rest.split_once(' ')?;
-        let is_zero = |id: &str| id.bytes().all(|b| b == b'0');
-        let change = match (is_zero(old), is_zero(new)) {
-            (_, true) => RefChange::Delete,
-            (true, false) => RefChange::Create,
-            (false, false) => RefChange::Update,
+        let (old, new) = (ObjectId::from_hex(old)?, ObjectId::from_hex(new)?);
+        // Some servers' file systems ignore case.
+        let is_tag = (name.get(..10)).is_some_and(|it| it.eq_ignore_ascii_case("refs/tags/"));
+        let change = match () {
+            () if new.is_zero() => RefChange::Delete,
+            () if old.is_zero() => RefChange::Create,
+            () if old == new => RefChange::FastForward,
+            () if is_tag => RefChange::MoveTag,
+            () => RefChange::Force,
         };
-        (is_id(old) && is_id(new) && old.len() == new.len() && is_ref(name)).then(|| Self {
+        (old.as_bytes().len() == new.as_bytes().len() && is_ref(name)).then(|| Self {
             name: name.into(),
             change,
+            ids: RefUpdate { old, new },
         })
     }
 }
@@ -159,30 +200,13 @@ impl CommandScanner {
     }
 }
 
-/// The data of the packet that starts `bytes`, and what follows it.
-fn split_packet(bytes: &[u8]) -> Option<(&[u8], &[u8])> {
-    let (digits, rest) = bytes.split_first_chunk::<4>()?;
-    let mut length = [0; 2];
-    hex::decode_to_slice(digits, &mut length).ok()?;
-    match u16::from_be_bytes(length).into() {
-        length @ 5..=MAX_PACKET => rest.split_at_checked(length - 4),
-        _ => None,
-    }
-}
-
-fn write_packet(out: &mut Vec<u8>, data: &[u8]) {
-    out.extend(format!("{:04x}", data.len() + 4).bytes());
-    out.extend(data);
-}
-
 /// Git joins a certificate's packets before it splits them into lines.
 fn is_one_line(packet: &str) -> bool {
     (packet.strip_suffix('\n')).is_some_and(|line| !line.contains(['\n', '\0']))
 }
 
-/// SHA-1 or SHA-256.
 fn is_id(text: &str) -> bool {
-    matches!(text.len(), 40 | 64) && text.bytes().all(|b| b.is_ascii_hexdigit())
+    ObjectId::from_hex(text).is_some()
 }
 
 /// The rules of `git check-ref-format`, and no whitespace, which a server might trim.

@@ -69,7 +69,11 @@ pub fn read(target: &Target, body: &BufferedBody) -> Result<GitRequest, Refusal>
         }
         GitEndpoint::ReceivePack => {
             check_service("receive-pack", target, body)?;
-            Push::parse(body.content()?)?.map_or(GitRequest::BeforePush, GitRequest::Push)
+            match (Push::parse(body.content()?)?, body.fast_forwards) {
+                (None, _) => GitRequest::BeforePush,
+                (Some(push), None) => GitRequest::Push(push),
+                (Some(push), Some(proven)) => GitRequest::Push(push.with_proof(proven)),
+            }
         }
         GitEndpoint::LfsBatch => {
             let operation = body.json_at("/operation", target.query())?;

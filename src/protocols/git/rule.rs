@@ -19,10 +19,13 @@ use crate::protocols::matching::{
 pub struct GitSyntax {
     /// Clones, fetches and LFS downloads.
     fetch: bool,
-    /// Patterns for the refs that are created or updated, such as refs/heads/agent/**.
+    /// Patterns for the refs that are created or fast-forwarded, such as refs/heads/agent/**.
     push: List<String>,
+    /// Discarding commits and moving tags: true for the refs of `push` (without it, for any), or patterns for refs.
+    #[schemars(with = "RefsSchema")]
+    force: Option<Spanned<BodyValue>>,
     /// Deletions: true for the refs of `push` (without it, for any), or patterns for refs.
-    #[schemars(with = "DeleteSchema")]
+    #[schemars(with = "RefsSchema")]
     delete: Option<Spanned<BodyValue>>,
     /// LFS uploads and locks. Default: in allow and unless, true if there is a `push`.
     lfs_upload: Option<bool>,
@@ -34,6 +37,7 @@ pub struct GitRule {
     /// Matches the requests that a client sends before a push.
     before_push: bool,
     push: Patterns,
+    force: Patterns,
     delete: Patterns,
     lfs_upload: bool,
     /// `push` as the policy spells it, for a refusal to quote.
@@ -45,27 +49,31 @@ impl GitRule {
         let read = |text: &str| ref_pattern(text, compiler);
         let push = (typed.push.items.iter()).map(|text| text.read(|text| read(text)));
         let push: Patterns = push.collect::<Result<_, _>>()?;
-        let at = typed.delete.as_ref().map_or(typed.at, |delete| delete.at);
-        let listed = |values: &[BodyValue]| {
-            let each = values.iter().map(|value| match value {
-                BodyValue::Text(text) => read(text),
-                _ => Err("`delete` takes `true`, `false` or patterns for refs".into()),
-            });
-            (each.collect::<Result<Patterns, _>>()).map_err(|why| at.error(why))
+        let refs = |key: &str, given: &Option<Spanned<BodyValue>>| {
+            let at = given.as_ref().map_or(typed.at, |given| given.at);
+            let listed = |values: &[BodyValue]| {
+                let each = values.iter().map(|value| match value {
+                    BodyValue::Text(text) => read(text),
+                    _ => Err(format!(
+                        "`{key}` takes `true`, `false` or patterns for refs"
+                    )),
+                });
+                (each.collect::<Result<Patterns, _>>()).map_err(|why| at.error(why))
+            };
+            match given.as_deref() {
+                None | Some(BodyValue::Bool(false)) => Ok(Patterns::default()),
+                Some(BodyValue::Bool(true)) if typed.push.at.is_some() => Ok(push.clone()),
+                Some(BodyValue::Bool(true)) => listed(&[BodyValue::Text("**".into())]),
+                Some(BodyValue::OneOf(values)) => listed(values),
+                Some(value) => listed(std::slice::from_ref(value)),
+            }
         };
-        let delete = match typed.delete.as_deref() {
-            None | Some(BodyValue::Bool(false)) => Patterns::default(),
-            Some(BodyValue::Bool(true)) if typed.push.at.is_some() => push.clone(),
-            Some(BodyValue::Bool(true)) => listed(&[BodyValue::Text("**".into())])?,
-            Some(BodyValue::OneOf(values)) => listed(values)?,
-            Some(value) => listed(std::slice::from_ref(value))?,
-        };
+        let (force, delete) = (refs("force", &typed.force)?, refs("delete", &typed.delete)?);
         let grants = compiler.mode == MatchMode::EveryReading;
-        let writes = !push.is_empty() || !delete.is_empty();
+        let writes = !(push.is_empty() && force.is_empty() && delete.is_empty());
         let lfs_upload = typed.lfs_upload.unwrap_or(grants && !push.is_empty());
         if !(typed.fetch || writes || lfs_upload) {
-            let why =
-                "this matches nothing; give `fetch: true`, `push`, `delete` or `lfs_upload: true`";
+            let why = "this matches nothing; give `fetch: true`, `push`, `force`, `delete` or `lfs_upload: true`";
             return Err(typed.at.error(why));
         }
         let quoted = (typed.push.items.iter()).map(|text| format!("`{}`", text.value));
@@ -73,6 +81,7 @@ impl GitRule {
             fetch: typed.fetch,
             before_push: grants && writes,
             push,
+            force,
             delete,
             lfs_upload,
             push_text: Vec::from_iter(quoted).join(", ").into(),
@@ -85,11 +94,15 @@ impl GitRule {
             GitAction::Fetch => self.fetch,
             GitAction::BeforePush => self.before_push,
             GitAction::LfsUpload => self.lfs_upload,
-            GitAction::Push(name, RefChange::Delete) => {
-                any_matches(&self.delete, name, params)
+            GitAction::Push(name, change) => {
+                let own = match change {
+                    RefChange::Create | RefChange::FastForward => &self.push,
+                    RefChange::Force | RefChange::MoveTag => &self.force,
+                    RefChange::Delete => &self.delete,
+                };
+                any_matches(own, name, params)
                     || (in_doubt && any_matches(&self.push, name, params))
             }
-            GitAction::Push(name, _) => any_matches(&self.push, name, params),
             // WebDAV and a forge's web pages read and write refs in ways that we do not parse.
             GitAction::Other { writes: false } => in_doubt && self.fetch,
             GitAction::Other { writes: true } => in_doubt && self.changes_refs(),
@@ -97,7 +110,7 @@ impl GitRule {
     }
 
     pub fn patterns(&self) -> impl Iterator<Item = &ValuePattern> {
-        self.push.iter().chain(&*self.delete)
+        self.push.iter().chain(&*self.force).chain(&*self.delete)
     }
 
     /// A rule for just the requests that a client sends before the push that this one matches.
@@ -114,7 +127,7 @@ impl GitRule {
     }
 
     fn changes_refs(&self) -> bool {
-        !(self.push.is_empty() && self.delete.is_empty())
+        self.patterns().next().is_some()
     }
 }
 
@@ -128,11 +141,11 @@ fn ref_pattern(text: &str, compiler: RuleCompiler) -> Result<ValuePattern, Strin
     compiler.budget.charge(pattern)
 }
 
-struct DeleteSchema;
+struct RefsSchema;
 
-impl JsonSchema for DeleteSchema {
+impl JsonSchema for RefsSchema {
     fn schema_name() -> Cow<'static, str> {
-        "Delete".into()
+        "Refs".into()
     }
 
     fn json_schema(_: &mut SchemaGenerator) -> Schema {

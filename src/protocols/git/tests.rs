@@ -89,7 +89,7 @@ fn commands_are_read_plain_or_signed_with_either_hash() {
         let found: Vec<_> = commands.iter().map(|c| (&*c.name, c.change)).collect();
         let expected = [
             ("refs/a", RefChange::Create),
-            ("refs/b", RefChange::Update),
+            ("refs/b", RefChange::FastForward),
             ("refs/é", RefChange::Delete),
         ];
         assert_eq!(found, expected);

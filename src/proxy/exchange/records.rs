@@ -21,7 +21,8 @@ impl Exchange {
 
     fn reporter(&self) -> Reporter<'_> {
         let summary = match &self.params.subject {
-            Subject::Request(request) => RequestSummary::target(&request.target),
+            Subject::Request(request) => RequestSummary::target(&request.target)
+                .for_push(request.push.as_ref().and_then(|it| it.queried_push())),
             Subject::Database(target) => RequestSummary::database(target),
             Subject::Tunnel(host, port) => RequestSummary::connect(Some((host, *port))),
         };

@@ -8,7 +8,6 @@ mod transparent;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rustls::ServerConfig;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
@@ -23,6 +22,7 @@ use super::session::postgres::DialledServer;
 use super::session::{self, SessionState, connect};
 use crate::common::{Host, boxed_cold};
 use crate::net::stream::{BoxedStream, TcpConnection, peek};
+use crate::net::tls::ProxyTls;
 
 /// After this time, a connection goes on without the path of its program.
 const PROGRAM_LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
@@ -30,7 +30,7 @@ const PROGRAM_LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
 #[derive(Clone)]
 pub enum ListenerKind {
     /// HTTP proxy requests and SOCKS5, under TLS if there is a configuration.
-    Proxy(Option<Arc<ServerConfig>>),
+    Proxy(Option<Arc<ProxyTls>>),
     /// Connections that a firewall redirected.
     Transparent,
     /// Under `run`, connections to a listed host's own port. `Some` if it serves only one host.
@@ -83,18 +83,33 @@ async fn find_program(client: &ClientConnection, namespace: &dyn Namespace, stre
 async fn proxy(
     client: &ClientConnection,
     stream: TcpConnection,
-    tls: Option<Arc<ServerConfig>>,
+    tls: Option<Arc<ProxyTls>>,
 ) -> Option<SessionState> {
     let stream: BoxedStream = match tls {
         None => Box::new(stream),
-        Some(config) => {
+        Some(tls) => {
+            let config = match client
+                .gateway
+                .snapshot
+                .load()
+                .policy
+                .role_index()
+                .takes_certificates()
+            {
+                true => tls.asking_for_certificate.clone(),
+                false => tls.plain.clone(),
+            };
             let accepted = TlsAcceptor::from(config).accept(stream).await;
             let (peer, hint) = (
                 client.peer.as_str(),
                 "Its proxy URL must start with https://",
             );
             let failed = |error: &_| tracing::warn!("TLS with {peer} failed: {error}. {hint}");
-            Box::new(accepted.inspect_err(failed).ok()?)
+            let stream = accepted.inspect_err(failed).ok()?;
+            if let Some(chain) = stream.get_ref().1.peer_certificates() {
+                client.certificates.get_or_init(|| chain.into());
+            }
+            Box::new(stream)
         }
     };
     match peek(stream).await? {

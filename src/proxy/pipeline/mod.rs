@@ -23,6 +23,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use ::http::{Request, Response};
+use futures_util::future::BoxFuture;
 
 pub use masked::{InterimResponses, Masked, Upgrade};
 pub use outbound::OriginPools;
@@ -38,7 +39,7 @@ use crate::common::{Body, Host, Refusal, boxed_cold};
 use crate::telemetry::audit::RequestId;
 use admitted::Admitted;
 use http::HttpRequest;
-use identified::{Identified, PipelineRequest, Refused};
+use identified::{Identified, PipelineRequest, Refused, RequestContext};
 use outbound::Outbound;
 use recorded::Recorded;
 use tunnel::Tunnel;
@@ -133,6 +134,26 @@ async fn answer_internal(
         }
     };
     response.map(Masked::own)
+}
+
+/// Sends a request of the gateway's own in the name of the sandbox of `context`. The future is
+/// boxed, since this runs inside another request's pipeline.
+fn send_own<'a>(
+    context: &'a RequestContext<'_>,
+    request: HttpRequest,
+) -> BoxFuture<'a, Result<Response<Body>, Refusal>> {
+    let (client, sandbox) = (context.client(), context.sandbox().clone());
+    let snapshot = client.gateway.snapshot.load_full();
+    Box::pin(async move {
+        let identified = Identified::new(client, snapshot, sandbox, Instant::now(), request);
+        let admitted = match admit(identified).await {
+            Ok(admitted) => admitted,
+            Err(mut refused) => return Err(refused.record().await.0),
+        };
+        let interim = InterimResponses::default();
+        let sent = admitted.record_then(|it| forward(it, &interim)).await;
+        Ok(sent.map_err(|(refusal, _)| refusal)?.map(Body::new))
+    })
 }
 
 async fn admit<P: PipelineRequest>(

@@ -20,7 +20,7 @@ mod redact;
 mod scan;
 mod state;
 
-pub use git::user_settings::GitHosts;
+pub use git::user_settings::{CommitSigning, GitHosts};
 pub use plan::{GatewayFiles, Grants, MountPlan};
 pub use protection::{Protection, RuntimeProtectionInputs};
 pub use redact::Redactor;

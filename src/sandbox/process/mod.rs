@@ -38,6 +38,7 @@ use serde::{Deserialize, Serialize};
 
 pub use bubblewrap::SandboxProcess;
 pub use cgroup::Cgroup;
+pub use channel::PROXY_PORT;
 pub use unconfined::run as run_unconfined;
 
 /// The time between SIGTERM and SIGKILL after a timeout.

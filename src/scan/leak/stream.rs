@@ -7,7 +7,6 @@ use http::HeaderMap;
 use http::header::CONTENT_ENCODING;
 
 use super::compressed::{CompressedUpload, UploadInflater};
-use super::pack::PackDecoder;
 use super::search::LeakScanner;
 use super::websocket::ClientFrameDecoder;
 use super::{LeakCheck, LeakFinding, Mode, UNKNOWN_CODING};
@@ -17,6 +16,7 @@ use crate::scan::inflate::{
     ContentCoding, DecoderMemory, Inflater, MAX_UNRELEASED, MessageInflater, TRUNCATED,
 };
 use crate::scan::mask::media_type;
+use crate::scan::pack::PackReader;
 use crate::scan::queue::HoldbackQueue;
 
 /// The most plain input in one step.
@@ -38,7 +38,7 @@ pub struct LeakCheckedStream {
 enum ContentDecoder {
     Plain(MessageFraming),
     Compressed(Box<CompressedUpload>),
-    Pack(PackDecoder),
+    Pack(Box<PackReader>),
     WebSocket(ClientFrameDecoder),
     Unknown,
 }
@@ -64,7 +64,7 @@ impl LeakCheckedStream {
         };
         let decoder = match (ContentCoding::of_body(headers), messages) {
             (Ok(None), None) if media_type == "application/x-git-receive-pack-request" => {
-                ContentDecoder::Pack(PackDecoder::new())
+                ContentDecoder::Pack(PackReader::lenient().into())
             }
             (Ok(None), None) => ContentDecoder::Plain(MessageFraming::of(&media_type)),
             (Ok(None), Some(coding)) => compressed(UploadInflater::Messages(MessageInflater::new(
@@ -165,7 +165,7 @@ impl LeakCheckedStream {
             }
             ContentDecoder::Pack(pack) => {
                 let slice = bytes.get(..PACK_STEP).unwrap_or(bytes);
-                pack.feed(slice, content)?;
+                super::pack::search(pack, slice, content)?;
                 self.raw.push(slice, false);
                 let clean = self.checkpoint(self.read + slice.len() as u64);
                 Ok((slice.len(), clean.min(self.raw.clean_until())))

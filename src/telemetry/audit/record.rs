@@ -55,6 +55,8 @@ pub struct RequestRecord<'a> {
     pub message: Option<&'a str>,
     /// The sandbox that a refused login names. Nothing proves that it was that one.
     pub claimed_id: Option<&'a str>,
+    /// The push for whose proof the gateway itself sends this request.
+    pub push_id: Option<RequestId>,
 }
 
 pub struct ResponseRecord<'a> {
@@ -197,7 +199,8 @@ fn quote(out: &mut Vec<u8>, text: &[u8]) {
 }
 
 fields!(RequestRecord: id, sandbox, sandbox_id, role, client, service, method, scheme, host, port, path,
-    verdict, rule, code, secret; approval, program, labels, parent_id, bytes_head, approver, message, claimed_id);
+    verdict, rule, code, secret; approval, program, labels, parent_id, bytes_head, approver, message, claimed_id,
+    push_id);
 fields!(ResponseRecord: id, status, bytes_up, bytes_down, duration_ms, masked, code; tokens, spend, unsearched);
 fields!(StatementRecord: id, sandbox, sandbox_id, role, service, database, kind; sql, length, name,
     portal, function, user, settings);

@@ -230,10 +230,12 @@ impl VariableReader<'_> {
             true => (self.read(signal, "CERTIFICATE", certificates)?).unwrap_or_default(),
             false => flags.roots.clone(),
         };
-        let mut chain = self.read(signal, "CLIENT_CERTIFICATE", certificates)?;
+        let mut chain = self.read(signal, "CLIENT_CERTIFICATE", |path| {
+            certificates(path).map(|_| path.to_owned())
+        })?;
         let client = self.read(signal, "CLIENT_KEY", |path| {
             let chain = chain.take().context("it needs a client certificate")?;
-            Ok(ClientIdentity::new(chain, tls::read_key(Path::new(path))?)?)
+            Ok(ClientIdentity::read(Path::new(&chain), Path::new(path))?)
         })?;
         if chain.is_some() && self.is_strict {
             bail!("a client certificate needs {PREFIX}CLIENT_KEY");

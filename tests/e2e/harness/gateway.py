@@ -38,6 +38,7 @@ class Gateway:
         files: Mapping[str, object] = {},
         state: Path | None = None,
         admin: str = "127.0.0.1:0",
+        listen: str = "127.0.0.1:0",
     ) -> None:
         """`within` is a wrapper command that execs the gateway, such as `prlimit`.
 
@@ -50,7 +51,7 @@ class Gateway:
         for name, content in {"keystile.yaml": {"version": 1, **policy}, **files}.items():
             self.write(name, content)
         argv: list[Arg] = [os.environ["KEYSTILE_BIN"], "serve", "--state-dir", self.state]
-        argv += ["--listen", "127.0.0.1:0", "--admin", admin]
+        argv += ["--listen", listen, "--admin", admin]
         argv += ["--audit-log", self._audit_log, *flags]
         self.process = Process([*within, *argv], self.home, {**NAMED_POLICY, **env})
 

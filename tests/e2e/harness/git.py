@@ -36,9 +36,15 @@ def git_backend(root: Path) -> App:
             "HTTP_CONTENT_ENCODING": request.headers.get("Content-Encoding", ""),
             "HTTP_GIT_PROTOCOL": request.headers.get("Git-Protocol", ""),
         }
-        output = subprocess.check_output(
-            ["git", "http-backend"], input=request.body, env=env, timeout=DEADLINE
-        )
+        # As any CGI server does, this passes on what a failed program has written.
+        output = subprocess.run(
+            ["git", "http-backend"],
+            input=request.body,
+            stdout=subprocess.PIPE,
+            env=env,
+            timeout=DEADLINE,
+            check=False,
+        ).stdout
         head, _, body = output.partition(b"\r\n\r\n")
         headers = dict(email.message_from_bytes(head).items())
         return Response(body, int(headers.pop("Status", "200").split()[0]), headers)

@@ -1,11 +1,14 @@
 """Certificates made by openssl, so that none depends on the code under test."""
 
 import tempfile
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from harness.process import run
+
+YEAR = 365 * 24 * 3600
 
 # openssl commands that print a private key, by the form in which they print it.
 KEY_FORMS = {
@@ -36,20 +39,33 @@ def make_leaf(issuer: Certificate, hosts: Sequence[str]) -> Certificate:
     return _make(issuer.cert.parent.parent, f"/CN={hosts[0]}", "ec-pkcs8", extensions, issuer)
 
 
-def make_client(issuer: Certificate, name: str) -> Certificate:
+def make_client(
+    issuer: Certificate, name: str, alternatives: Sequence[str] = (), seconds: float = YEAR
+) -> Certificate:
+    """`alternatives` are such as `URI:...`. It expires in `seconds`, which may be negative."""
     extensions = ["extendedKeyUsage=clientAuth"]
-    return _make(issuer.cert.parent.parent, f"/CN={name}", "ec-pkcs8", extensions, issuer)
+    if alternatives:
+        extensions.append(f"subjectAltName={','.join(alternatives)}")
+    folder = issuer.cert.parent.parent
+    return _make(folder, f"/CN={name}", "ec-pkcs8", extensions, issuer, seconds)
 
 
 def _make(
-    folder: Path, subject: str, key_form: str, extensions: list[str], issuer: Certificate | None
+    folder: Path,
+    subject: str,
+    key_form: str,
+    extensions: list[str],
+    issuer: Certificate | None,
+    seconds: float = YEAR,
 ) -> Certificate:
     home = Path(tempfile.mkdtemp(prefix="certificate-", dir=folder))
     made = Certificate(home / "cert.pem", home / "key.pem")
     made.key.touch(mode=0o600)
     made.key.write_text(run("openssl", *KEY_FORMS[key_form].split(), home=home))
 
-    request = ["openssl", "req", "-x509", "-config", "/dev/null", "-days", "365"]
+    request = ["openssl", "req", "-x509", "-config", "/dev/null"]
+    for option, offset in [("-not_before", -3600), ("-not_after", seconds)]:
+        request += [option, time.strftime("%Y%m%d%H%M%SZ", time.gmtime(time.time() + offset))]
     request += ["-subj", subject, "-key", str(made.key)]
     for extension in extensions:
         request += ["-addext", extension]

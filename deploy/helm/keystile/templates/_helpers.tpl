@@ -53,7 +53,7 @@ and `helm template`, which cannot look up a CA that the chart made, would make a
 
 {{/* What can be told of a policy without the program. The check Job finds the rest. */}}
 {{- define "keystile.checkKeys" -}}
-{{- $known := list "version" "include" "boundary" "deciders" "unmatched" "block" "secrets" "vault" "services" "roles" "approvals" "prices" "canaries" "run" "tests" }}
+{{- $known := list "version" "include" "boundary" "deciders" "connectors" "unmatched" "block" "secrets" "vault" "services" "roles" "approvals" "prices" "canaries" "run" "tests" }}
 {{- $parsed := fromYaml . }}
 {{- range $key, $_ := omit $parsed "Error" }}
 {{- if not (has $key $known) }}

@@ -39,8 +39,9 @@ enum KubeCommand {
 
 /// Add the gateway as a sidecar to each workload of a manifest, and print the result
 ///
-/// Takes Pods, Jobs, CronJobs, Deployments, StatefulSets, DaemonSets and ReplicaSets. The rest of the
-/// manifest stays as it is written, and a second pass changes nothing.
+/// Takes Pods, Jobs, CronJobs, Deployments, StatefulSets, DaemonSets, ReplicaSets, and agent-sandbox's
+/// Sandboxes and SandboxTemplates. The rest of the manifest stays as it is written, and a second
+/// pass changes nothing.
 #[derive(clap::Args)]
 #[command(after_help = "Example:
   keystile kube inject job.yaml --image images.corp.example/keystile:0.1.0 --policy keystile.yaml | kubectl apply -f -")]
@@ -193,6 +194,9 @@ fn pod_template(object: &Value) -> Option<&'static str> {
     match (group, text("kind")?) {
         ("", "Pod") => Some(""),
         ("batch", "CronJob") => Some("/spec/jobTemplate/spec/template"),
+        ("agents.x-k8s.io", "Sandbox") | ("extensions.agents.x-k8s.io", "SandboxTemplate") => {
+            Some("/spec/podTemplate")
+        }
         ("batch", "Job")
         | ("", "ReplicationController")
         | ("apps", "Deployment" | "StatefulSet" | "DaemonSet" | "ReplicaSet") => {

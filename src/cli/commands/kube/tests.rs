@@ -137,3 +137,20 @@ fn a_pod_that_could_go_round_the_gateway_is_refused() {
     }
     assert!(inject("kind: Service\n", &sidecar()).is_err());
 }
+
+#[test]
+fn the_resources_of_agent_sandbox_get_the_sidecar() {
+    for (group, kind) in [
+        ("agents", "Sandbox"),
+        ("extensions.agents", "SandboxTemplate"),
+    ] {
+        let manifest = format!(
+            "apiVersion: {group}.x-k8s.io/v1alpha1\nkind: {kind}\nspec:\n  podTemplate:\n    spec:\n      containers:\n      - name: a\n"
+        );
+        let injected = inject(&manifest, &sidecar()).unwrap();
+        assert!(is_subsequence(&manifest, &injected));
+        assert!(
+            injected.contains("      initContainers:") && injected.contains("keystile-gateway")
+        );
+    }
+}

@@ -173,7 +173,7 @@ impl<'a> Replayer<'a> {
 fn old_verdict(record: &ParsedRecord) -> Option<Verdict> {
     let code = record.code.as_deref().unwrap_or_default();
     match record.verdict.as_deref()? {
-        _ if record.host.as_deref() == Some(INTERNAL_HOST) => None,
+        _ if record.host.as_deref() == Some(INTERNAL_HOST) || record.push_id.is_some() => None,
         "allow" => Some(Verdict::Allow),
         "observe" => Some(Verdict::Observe),
         "ask" => Some(Verdict::Ask),

@@ -19,8 +19,8 @@ use crate::config::{PROJECT_HOME, check_home_name};
 use crate::policy::{HostMap, NamePattern, Placeholder};
 use crate::sandbox::GeneratedFile;
 use crate::sandbox::files::{
-    GitHosts, Grants, MountPlan, Protection, Redactor, RuntimeProtectionInputs, private_folder,
-    project_name,
+    CommitSigning, GitHosts, Grants, MountPlan, Protection, Redactor, RuntimeProtectionInputs,
+    private_folder, project_name,
 };
 use crate::sandbox::process::{Confinement, ExitReason, SandboxJob, SandboxProcess};
 
@@ -145,6 +145,7 @@ impl Isolation {
         plan: &RunPlan,
         app: &App,
         files: Vec<GeneratedFile>,
+        signing: Option<CommitSigning>,
     ) -> anyhow::Result<Redactor> {
         let mut placeholders = Vec::new();
         for Placeholder { env, value } in plan.config.policy.placeholders(&plan.sandbox.role) {
@@ -157,6 +158,7 @@ impl Isolation {
             files,
             redactor: &redactor,
             git_hosts: &HttpsHosts::of(plan),
+            signing,
             nested: plan.nested,
         };
         let process = self.process.as_ref().context("the sandbox has ended")?;

@@ -7,6 +7,7 @@ mod missing_secrets;
 mod ports;
 mod program_log;
 mod protected_files;
+mod signing;
 mod summary;
 mod toolchains;
 
@@ -230,6 +231,7 @@ impl RunArgs {
         reporter: &RunReporter,
     ) -> anyhow::Result<ExitReason> {
         let missing = missing_secrets::check(plan, app).await?;
+        let signing = signing::prepare(plan, app).await?;
         let mut additions = agents::additions(plan, &missing);
         if let Some(isolation) = &isolation {
             additions.extend(toolchains::additions(plan, app, &isolation.view)?);
@@ -247,7 +249,7 @@ impl RunArgs {
             reporter.start(plan, app);
             return run_unconfined(job).await;
         };
-        let redactor = isolation.mount(plan, app, additions.files)?;
+        let redactor = isolation.mount(plan, app, additions.files, signing)?;
         reporter.start(plan, app);
         isolation.run(job, plan, app, &redactor).await
     }

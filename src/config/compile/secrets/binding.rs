@@ -179,6 +179,9 @@ impl SecretUses<'_> {
             ));
             uses.push((&decider.secret, "a decider's signature".into()));
         }
+        let connectors = self.policy.connectors().values();
+        uses.extend(connectors.map(|token| (token, "a connector's login".into())));
+        uses.extend((self.policy.signing_key()).map(|key| (key, "signing commits".into())));
         let own_roles = self.policy.roles().iter().filter(|it| it.team.is_none());
         for identify in own_roles.flat_map(|role| &role.identify) {
             if let Identify::Token { secret } = identify {
@@ -291,6 +294,7 @@ fn place(inject: &Inject) -> String {
 fn route(service: &Service) -> String {
     let UpstreamSettings {
         address,
+        via,
         roots,
         networks: _,
         client: _,
@@ -300,7 +304,12 @@ fn route(service: &Service) -> String {
     let address = (address.iter()).map(|(host, port)| format!(", dialled at {host}:{port}"));
     let plain = (service.postgres.iter()).filter(|postgres| !postgres.tls);
     let plain = plain.map(|_| ", without TLS".into());
-    address.chain(plain).chain([trust(roots)]).collect()
+    let via = (via.iter()).map(|name| format!(", through the connector {name}"));
+    address
+        .chain(via)
+        .chain(plain)
+        .chain([trust(roots)])
+        .collect()
 }
 
 fn trust(roots: &[CertificateDer<'static>]) -> String {

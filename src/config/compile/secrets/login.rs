@@ -99,6 +99,11 @@ pub fn network(spec: &LoginSpec, senders: &[&Arc<Service>]) -> Result<LoginNetwo
         let mut address = (origin.host.clone(), origin.port);
         let lists_it = |service: &&&Arc<Service>| service.hosts.iter().any(|it| is_at(it, &origin));
         if let Some(service) = senders.iter().find(lists_it) {
+            if let Some(via) = &service.upstream.via {
+                return Err(format!(
+                    "{origin} is behind the connector `{via}`, which a login cannot use; give the `issuer` or `token_url` of a server that the gateway reaches itself"
+                ));
+            }
             address = service.upstream.address.clone().unwrap_or(address);
             let roots = service.upstream.roots.iter();
             (network.roots).extend(roots.map(|root| BASE64_STANDARD.encode(root)));

@@ -41,6 +41,7 @@ impl HttpRequest {
             is_registered: gateway.settings.sandbox.is_none() && !snapshot.policy.is_anonymous(),
             headers: &headers,
             body: self.buffered.as_deref().unwrap_or_default(),
+            summary: self.parse_push(max).map(|push| push.describe()),
             masker: &snapshot.all_secrets,
         };
         let announce = |approval: &Approval| {

@@ -8,7 +8,7 @@ use crate::access::decider::Answer;
 use crate::common::Refusal;
 use crate::common::text::{printable, truncate};
 use crate::policy::{BodyNeed, Decider, Permit};
-use crate::protocols::BufferedBody;
+
 use crate::proxy::pipeline::identified::RequestContext;
 use crate::secrets;
 
@@ -109,8 +109,7 @@ impl HttpRequest {
 
     /// JSON is read as strictly as for a rule, so that the decider and the origin agree on it.
     fn decider_body(&self) -> Result<Value, Refusal> {
-        let bytes = self.buffered.as_deref().unwrap_or_default();
-        let body = BufferedBody::new(&self.head.headers, bytes, MAX_BODY);
+        let body = self.buffered_body(MAX_BODY);
         if body.is_empty() {
             return Ok(Value::Null);
         }

@@ -8,7 +8,7 @@ use percent_encoding::percent_decode_str;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::HttpRequest;
+use super::{HttpRequest, sign};
 use crate::access::identity::{IdentityError, IssuedToken};
 use crate::common::Refusal;
 use crate::policy::{BodyNeed, Caller, NamePattern, Policy, RuleKind, Service};
@@ -19,7 +19,8 @@ use crate::telemetry::audit::timestamp;
 
 pub const HOST: &str = "keystile.internal";
 const MAX_BODY: usize = 4096;
-const ROUTES: &str = "it has GET /v1/self, GET and POST /v1/children, and DELETE /v1/children/ID";
+const ROUTES: &str =
+    "it has GET /v1/self, GET and POST /v1/children, DELETE /v1/children/ID and POST /v1/sign";
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -59,9 +60,11 @@ async fn route(
     let (gateway, snapshot, caller) = (context.gateway(), context.snapshot(), context.sandbox());
     let (identities, policy, sandbox) = (&gateway.identities, context.policy(), caller.sandbox());
     let _slot = caller.request_slot(gateway, snapshot, protocol.header_bytes())?;
-    protocol
-        .read_body(context, BodyNeed::Whole { max: MAX_BODY })
-        .await?;
+    let max = match protocol.target.path() {
+        "/v1/sign" => sign::MAX_OBJECT,
+        _ => MAX_BODY,
+    };
+    protocol.read_body(context, BodyNeed::Whole { max }).await?;
     let snapshot_now = gateway.snapshot.load_full();
     identities.revalidate(
         caller.identity(),
@@ -82,6 +85,10 @@ async fn route(
             let (role, ttl) = parse(protocol.buffered.as_deref().unwrap_or_default())?;
             let child = identities.create_child(policy, caller.identity(), &role, ttl);
             Ok((StatusCode::CREATED, created(context, &child.await?)))
+        }
+        (&Method::POST, "/v1/sign", _) => {
+            let object = protocol.buffered.as_deref().unwrap_or_default();
+            Ok((StatusCode::OK, sign::sign(context, object).await?))
         }
         (&Method::DELETE, _, Some(name)) => {
             let name = percent_decode_str(name).decode_utf8_lossy();

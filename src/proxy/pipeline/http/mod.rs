@@ -4,9 +4,13 @@ mod approval;
 mod decide;
 pub mod internal;
 mod leak_guard;
+mod push;
 mod refusal;
+mod sign;
 
+use std::borrow::Cow;
 use std::mem;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -23,7 +27,7 @@ use crate::common::body::buffer::{self, Buffered};
 use crate::common::{BODY_LIMIT, Body, Host, Refusal, Target, boxed_cold};
 use crate::policy::{ApprovalRequired, Auth, BodyNeed, Permit, Service};
 use crate::protocols::{self, git};
-use crate::proxy::authenticated::{JudgedRequest, Subject};
+use crate::proxy::authenticated::{JudgedRequest, PushDetails, Subject};
 use crate::proxy::headers;
 use crate::proxy::quota::FIELD_OVERHEAD;
 use crate::proxy::report::RequestSummary;
@@ -31,6 +35,9 @@ use crate::secrets::{self, remove};
 
 /// How long a client has to send a body that must be read before the request goes out.
 const BODY_TIMEOUT: Duration = Duration::from_secs(120);
+
+const LATE_BODY: Refusal =
+    Refusal::UnreadableBody(Cow::Borrowed("its body did not arrive in time"));
 
 pub struct HttpRequest {
     target: Target,
@@ -43,6 +50,7 @@ pub struct HttpRequest {
     hides_path: bool,
     /// Searches what the client sends if the origin accepts a WebSocket upgrade.
     websocket_guard: Option<Box<WebSocketGuard>>,
+    push: Option<Arc<PushDetails>>,
 }
 
 impl PipelineRequest for HttpRequest {
@@ -54,6 +62,7 @@ impl PipelineRequest for HttpRequest {
         RequestSummary::target(&self.target)
             .hiding_path(self.hides_path)
             .with_body(self.buffered.is_some())
+            .for_push(self.push.as_ref().and_then(|it| it.queried_push()))
     }
 
     fn bytes_head(&self) -> Option<u64> {
@@ -66,8 +75,8 @@ impl PipelineRequest for HttpRequest {
 
     async fn subject(&mut self, context: &RequestContext<'_>) -> Result<Subject, Refusal> {
         let (sandbox, policy) = (context.sandbox(), context.policy());
-        let (target, headers) = (&self.target, &self.head.headers);
-        let need = policy.needs_body(sandbox.caller(&sandbox.marks()), target, headers);
+        let target = PushDetails::judged_target(&self.push, &self.target);
+        let need = policy.needs_body(sandbox.caller(&sandbox.marks()), target, &self.head.headers);
         if let Some(need) = need {
             boxed_cold(self.read_body(context, need)).await?;
         }
@@ -75,11 +84,10 @@ impl PipelineRequest for HttpRequest {
         if policy.uses_marks() {
             boxed_cold(sandbox.load_marks(&context.gateway().store)).await?;
         }
-        Ok(Subject::Request(JudgedRequest {
-            target: self.target.clone(),
-            headers: self.head.headers.clone(),
-            body: self.buffered.clone(),
-        }))
+        if need.is_some() && self.push.is_none() && self.target.path().ends_with(git::PUSH_SUFFIX) {
+            boxed_cold(self.prove_push(context)).await?;
+        }
+        Ok(self.judged_as(self.push.clone()))
     }
 
     async fn ask(
@@ -131,7 +139,23 @@ impl HttpRequest {
             buffered: None,
             hides_path: false,
             websocket_guard: None,
+            push: None,
         }
+    }
+
+    fn judged_as(&self, push: Option<Arc<PushDetails>>) -> Subject {
+        Subject::Request(JudgedRequest {
+            target: self.target.clone(),
+            headers: self.head.headers.clone(),
+            body: self.buffered.clone(),
+            push,
+        })
+    }
+
+    fn buffered_body(&self, limit: usize) -> protocols::BufferedBody<'_> {
+        let buffered = self.buffered.as_deref().unwrap_or_default();
+        protocols::BufferedBody::new(&self.head.headers, buffered, limit)
+            .with_fast_forwards(self.push.as_deref().and_then(PushDetails::fast_forwards))
     }
 
     pub(super) fn parts(&mut self) -> (&Target, &mut Parts) {
@@ -221,8 +245,9 @@ impl HttpRequest {
                 }
             }
         };
-        let late = Refusal::UnreadableBody("its body did not arrive in time".into());
-        let buffered = timeout(BODY_TIMEOUT, read).await.unwrap_or(Err(late))?;
+        let buffered = timeout(BODY_TIMEOUT, read)
+            .await
+            .unwrap_or(Err(LATE_BODY))?;
         self.buffered = Some(buffered.bytes().clone());
         Ok(buffered)
     }

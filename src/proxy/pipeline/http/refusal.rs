@@ -7,7 +7,7 @@ use tokio::time::timeout;
 use super::{BODY_TIMEOUT, HttpRequest};
 use crate::common::{BODY_LIMIT, Refusal};
 use crate::policy::{Protocol, Remedy};
-use crate::protocols;
+
 use crate::proxy::pipeline::identified::{Refused, RequestContext};
 use crate::proxy::refusal_format::RefusalFormat;
 
@@ -32,7 +32,13 @@ pub async fn refuse(
     let (sandbox, policy) = (context.sandbox(), context.policy());
     let (target, headers) = (&request.target, &request.head.headers);
     let protocol = policy.protocol(sandbox.caller(&sandbox.marks()), target, headers);
-    let response = format.refuse_action(protocol, target, &request.buffered_body(), &refusal, id);
+    let response = format.refuse_action(
+        protocol,
+        target,
+        &request.buffered_body(BODY_LIMIT),
+        &refusal,
+        id,
+    );
     // git reads no response until it has sent its whole pack.
     if protocol == Some(Protocol::Git) {
         let drain = async { while let Some(Ok(_)) = request.body.frame().await {} };
@@ -58,12 +64,10 @@ impl HttpRequest {
         {
             return Remedy::default();
         }
-        let (caller, body) = (context.sandbox().caller(&marks), self.buffered_body());
+        let (caller, body) = (
+            context.sandbox().caller(&marks),
+            self.buffered_body(BODY_LIMIT),
+        );
         (snapshot.policy).remedy(caller, &self.target, &self.head.headers, &body)
-    }
-
-    fn buffered_body(&self) -> protocols::BufferedBody<'_> {
-        let buffered = self.buffered.as_deref().unwrap_or_default();
-        protocols::BufferedBody::new(&self.head.headers, buffered, BODY_LIMIT)
     }
 }

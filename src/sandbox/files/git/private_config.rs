@@ -18,12 +18,17 @@ use crate::sandbox::files::redact::{Redaction, Redactor};
 use crate::sandbox::files::state::{RunFolder, project_name};
 use crate::sandbox::{Placement, RUNTIME_DIR};
 
-/// The signing key stays outside, so these would fail every commit.
+/// The user's signing key stays outside, so these would fail every commit. Under `run.sign`,
+/// `user_settings` gives them new values.
 const LEFT_OUT: &[&str] = &[
     "commit.gpgsign",
+    "gpg.format",
+    "gpg.ssh.allowedsignersfile",
+    "gpg.ssh.program",
     "push.gpgsign",
     "tag.forcesignannotated",
     "tag.gpgsign",
+    "user.signingkey",
 ];
 
 /// The current values of each key that was changed.

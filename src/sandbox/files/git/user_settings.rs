@@ -7,7 +7,7 @@ use std::path::Path;
 use super::{GitSetting, MAX_CONFIG, SourcedSetting, keys, render};
 use crate::common::text;
 use crate::sandbox::files::redact::{Redaction, Redactor};
-use crate::sandbox::{GeneratedFile, Placement};
+use crate::sandbox::{GeneratedFile, Placement, RUNTIME_DIR};
 
 /// Prefixes of the keys that are copied in. None can hold a credential or need a host program.
 const COPIED_KEYS: &[&str] = &[
@@ -30,6 +30,16 @@ const COPIED_KEYS: &[&str] = &[
     "user.name",
 ];
 
+/// Whether git signs without being asked to. They are copied only under `run.sign`.
+const SIGNING_KEYS: &[&str] = &["commit.gpgsign", "tag.forcesignannotated", "tag.gpgsign"];
+const ALLOWED_SIGNERS: &str = ".config/git/allowed_signers";
+
+/// The gateway signs for git.
+pub struct CommitSigning {
+    /// `None` if the key cannot be read now.
+    pub public_key: Option<String>,
+}
+
 /// Which hosts git can reach over HTTPS.
 pub trait GitHosts {
     /// The hosts that the policy names without a wildcard.
@@ -43,6 +53,7 @@ pub fn files(
     outer: &[SourcedSetting],
     repository: &[GitSetting],
     hosts: &dyn GitHosts,
+    signing: Option<CommitSigning>,
     ignored: &str,
     redactor: &Redactor,
 ) -> Vec<GeneratedFile> {
@@ -51,6 +62,20 @@ pub fn files(
         |setting: &&GitSetting| COPIED_KEYS.iter().any(|it| setting.key.starts_with(it));
     let mut settings: Vec<_> = outer().filter(is_copied).cloned().collect();
     settings.extend(https_for_ssh(repository, hosts));
+    let mut files = Vec::new();
+    if let Some(signing) = signing {
+        let users = outer()
+            .chain(repository)
+            .filter(|it| SIGNING_KEYS.contains(&&*it.key));
+        settings.extend(users.cloned().chain(signing_settings()));
+        // So that `git log --show-signature` knows the key.
+        let signers = signing.public_key.map(|key| format!("keystile {key}\n"));
+        files.push(GeneratedFile {
+            path: ALLOWED_SIGNERS.into(),
+            content: signers.unwrap_or_default().into(),
+            placement: Placement::ReadOnly,
+        });
+    }
 
     let users_ignore = (outer().rfind(|setting| setting.key == "core.excludesfile"))
         .map(|setting| keys::expand(&setting.value, Path::new("/")))
@@ -62,10 +87,21 @@ pub fn files(
         placement,
     };
     let ignored = ignored.to_owned() + &users_ignore.unwrap_or_default();
-    vec![
+    files.extend([
         file(".config/git/config", render(&settings), Placement::ReadOnly),
         file(".config/git/ignore", ignored, Placement::ReadOnly),
         file(".gitconfig", String::new(), Placement::Default),
+    ]);
+    files
+}
+
+fn signing_settings() -> [GitSetting; 4] {
+    [
+        GitSetting::new("gpg.format", "ssh"),
+        GitSetting::new("gpg.ssh.program", format!("{RUNTIME_DIR}/bin/keystile")),
+        GitSetting::new("gpg.ssh.allowedsignersfile", format!("~/{ALLOWED_SIGNERS}")),
+        // git needs a value, and only passes it to the program.
+        GitSetting::new("user.signingkey", "held-by-keystile"),
     ]
 }
 

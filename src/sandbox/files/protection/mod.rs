@@ -22,7 +22,7 @@ use super::cleanup::clean_up;
 use super::git;
 use super::git::commits::RefSnapshot;
 use super::git::exclude::Exclusion;
-use super::git::user_settings::{self, GitHosts};
+use super::git::user_settings::{self, CommitSigning, GitHosts};
 use super::host_fs::stubs;
 use super::journal::Journal;
 use super::mount_request::{KEPT_HOME, KeptHomeMount, MountRequest, Overmount, PROJECT, RUN};
@@ -57,6 +57,7 @@ pub struct RuntimeProtectionInputs<'a> {
     pub files: Vec<GeneratedFile>,
     pub redactor: &'a Redactor,
     pub git_hosts: &'a dyn GitHosts,
+    pub signing: Option<CommitSigning>,
     pub nested: bool,
 }
 
@@ -188,8 +189,14 @@ impl Protection {
         let protected = overmounts.all.iter().filter(is_protected);
         journal.record_existing(&found, protected.map(|(path, _)| path.clone()));
 
-        let mut files =
-            user_settings::files(&outer, &own_settings, inputs.git_hosts, &ignored, redactor);
+        let mut files = user_settings::files(
+            &outer,
+            &own_settings,
+            inputs.git_hosts,
+            inputs.signing,
+            &ignored,
+            redactor,
+        );
         files.extend(inputs.files);
         generated_mounts.extend(generated::mounts(&files, plan, &self.run)?);
         Ok(MountRequest {

@@ -26,6 +26,8 @@ pub struct ParsedRecord {
     pub role: Option<String>,
     pub parent_id: Option<String>,
     pub claimed_id: Option<String>,
+    /// Set on a request that the gateway sent by itself.
+    pub push_id: Option<String>,
     pub bytes_head: Option<u64>,
     pub labels: Labels,
     pub client: Option<String>,

@@ -91,6 +91,7 @@ fn rule(request: &LoggedRequest, condition: &RemedyCondition) -> Option<String> 
         }
         RemedyCondition::Websocket => "websocket: true".to_owned(),
         RemedyCondition::Push(name) => format!("git: {{ push: {} }}", refs(name)?),
+        RemedyCondition::Force(name) => format!("git: {{ force: {} }}", refs(name)?),
         RemedyCondition::Delete(name) => format!("git: {{ delete: {} }}", refs(name)?),
         RemedyCondition::Tool(name) => format!("mcp: {{ tools: {} }}", list(name)?),
         RemedyCondition::Prompt(name) => format!("mcp: {{ prompts: {} }}", list(name)?),
