@@ -9,6 +9,7 @@ use serde::de::IgnoredAny;
 
 use super::input::{file, split, with_bom_and_crlf};
 use crate::telemetry::audit::PublicKey;
+use crate::telemetry::audit::reader::container_log::{is_only_diagnostic, without_prefix};
 use crate::telemetry::audit::reader::verify::{LineLocation, Verifier};
 use crate::telemetry::audit::reader::{LogReader, ParsedRecord};
 
@@ -24,7 +25,7 @@ pub fn audit(input: &[u8]) -> Option<()> {
 
     let (records, skipped) = read(input)?;
     let mut unread = Vec::from_iter(lines.iter().map(|line| bare(line)));
-    unread.retain(|line| !line.is_empty());
+    unread.retain(|line| !line.is_empty() && !is_only_diagnostic(line));
     for record in &records {
         if let Some(response) = &record.response {
             assert!(record.was_forwarded() && response.event == "response");
@@ -113,5 +114,5 @@ fn lines(log: &[u8]) -> Vec<&[u8]> {
 
 fn bare(line: &[u8]) -> &[u8] {
     let line = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line);
-    line.trim_ascii()
+    without_prefix(line).trim_ascii()
 }

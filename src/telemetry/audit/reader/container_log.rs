@@ -12,8 +12,13 @@ pub fn without_prefix(line: &[u8]) -> &[u8] {
     }
 }
 
+/// A record may have been written into the middle of a diagnostic, and its loss must be reported.
+pub fn is_only_diagnostic(line: &[u8]) -> bool {
+    is_diagnostic(line) && memchr::memmem::find(line, br#"{"v":"#).is_none()
+}
+
 /// Whether it is one of the gateway's own lines on standard error.
-pub fn is_diagnostic(line: &[u8]) -> bool {
+fn is_diagnostic(line: &[u8]) -> bool {
     line.starts_with(b"keystile: ")
         || first_word(line).is_some_and(|(time, rest)| is_time(time) && starts_with_level(rest))
 }
@@ -47,6 +52,14 @@ fn starts_with_level(text: &[u8]) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_record_inside_a_diagnostic_is_not_passed_over() {
+        assert!(is_only_diagnostic(b"keystile: ready"));
+        assert!(!is_only_diagnostic(
+            br#"keystile: rea{"v":1,"event":"request"}"#
+        ));
+    }
 
     #[test]
     fn nothing_that_could_pass_for_a_record_is_skipped() {

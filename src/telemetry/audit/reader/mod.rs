@@ -147,7 +147,7 @@ impl LogReader {
             match container_log::without_prefix(text).trim_ascii() {
                 _ if !fits => self.skip(file, number, "it is too long to be an audit record"),
                 [] => {}
-                text if container_log::is_diagnostic(text) => {}
+                text if container_log::is_only_diagnostic(text) => {}
                 text => match ParsedRecord::parse(text) {
                     Ok(record) => source.next = Some(record),
                     Err(why) => self.skip(file, number, why),
