@@ -29,7 +29,7 @@ use crate::access::limits::Limits;
 use crate::common::runtime::tasks::{supervised, supervised_forever};
 use crate::common::{ANONYMOUS, Sandbox};
 use crate::config::TeamHistory;
-use crate::net::tls::{self, CertificateAuthority, TlsInterceptor, TrustRoots};
+use crate::net::tls::{self, CertificateAuthority, TlsInterceptor};
 use crate::net::upstream::Dialer;
 use crate::net::{descriptors, dns};
 use crate::proxy::{self, Gateway, ListenerKind, RefusalObserver, Snapshot};
@@ -75,8 +75,8 @@ impl App {
         reload::check_tests(&config)?;
         client_access::configure(&mut options, &config.policy)?;
         options.proxy.sandbox = options.sandbox;
-        let imported_ca = options.imported_ca.as_ref();
-        let authority = Arc::new(CertificateAuthority::open(&options.state_dir, imported_ca)?);
+        let open = || CertificateAuthority::open(&options.state_dir, options.imported_ca.as_ref());
+        let authority = Arc::new(options.authority.take().map_or_else(open, Ok)?);
         let store = Store::open(&options.store, &options.state_dir).await?;
         if !config.team_faults.is_empty() {
             let mut history = TeamHistory::default();
@@ -128,7 +128,7 @@ impl App {
 
         (options.gateway_name.iter()).for_each(|name| audit.set_gateway_name(name));
         let metrics = Arc::new(Metrics::new()?);
-        let trust = TrustRoots::system(&authority.certificates());
+        let trust = authority.origin_roots().warn_if_empty();
         let others = other_addresses.iter().map(|&(_, address)| address);
         let own = others.chain([proxy_address, admin_address]).collect();
         let dialer = Arc::new(Dialer::new(trust, options.dns, options.parent, own));
@@ -143,7 +143,7 @@ impl App {
         if config.inputs.has_teams() {
             reload::owners::save(&store, &config);
         }
-        let in_force = reload::InForce::of(&config);
+        let in_force = reload::ReloadState::of(&config);
         let copy = store.clone().maintain_copy();
         background.spawn(supervised_forever("store copy", copy));
         let leases = LeaseManager::start(

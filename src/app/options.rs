@@ -42,6 +42,8 @@ pub struct AppOptions {
     /// Every client is this sandbox, with no login.
     pub sandbox: Option<Arc<Sandbox>>,
     pub imported_ca: Option<tls::ImportedCa>,
+    /// The CA, if the caller has opened it already.
+    pub authority: Option<tls::CertificateAuthority>,
     pub audit_log: audit::LogDestination,
     pub audit_key: Option<PathBuf>,
     /// Its name in each audit record.
@@ -78,6 +80,7 @@ impl AppOptions {
             store: store::StoreLocation::default(),
             sandbox: None,
             imported_ca: None,
+            authority: None,
             audit_log: audit::LogDestination::File(state_dir.join("audit.jsonl")),
             audit_key: None,
             audit_rotation: audit::Rotation::default(),

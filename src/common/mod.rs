@@ -2,6 +2,7 @@
 
 pub mod body;
 pub mod headers;
+pub mod keys;
 pub mod limit;
 pub mod refusal;
 pub mod runtime;

@@ -17,8 +17,6 @@ use crate::telemetry::metrics::Metrics;
 
 const MAX_METHOD: usize = 32;
 const MAX_MESSAGE: usize = 1024;
-/// With this many requests in flight, `response` records are written in batches.
-const BATCH_ABOVE: usize = 8;
 
 /// Reports one request: who sent it, and what it asked for.
 pub struct Reporter<'a> {
@@ -261,12 +259,7 @@ impl Reporter<'_> {
 
     pub fn response(&self, outcome: &AuditOutcome, record: &ResponseRecord) {
         let Self { gateway, .. } = self;
-        // Under load, the record goes out with the next `request` record or the watchdog's flush.
-        if gateway.quotas.requests() >= BATCH_ABOVE {
-            gateway.audit.record_batched("response", record);
-        } else {
-            gateway.audit.record("response", record);
-        }
+        gateway.audit.record_batched("response", record);
         let Metrics { bytes, masked, .. } = &*gateway.metrics;
         let service = outcome.service.unwrap_or_default();
         for (direction, count) in [("up", record.bytes_up), ("down", record.bytes_down)] {

@@ -4,6 +4,9 @@ import re
 
 import pytest
 
+from harness.agent import Agent
+from harness.gateway import Gateway
+from harness.origin import Origin, Response
 from harness.pki import make_ca
 from harness.sandbox import CLIENTS
 
@@ -71,3 +74,21 @@ def test_imported_intermediate(api, serve, tmp_path):
     gateway = serve(api.service, flags=["--ca-cert", chain, "--ca-key", intermediate.key])
 
     assert_verifies(gateway, api.origin, root.cert)
+
+
+def test_a_replaced_ca_does_not_come_back_as_a_root_through_our_own_bundle(
+    start_gateway, stack, key, tmp_path
+):
+    state, old = tmp_path / "state", make_ca(tmp_path, "/CN=Old")
+    with Gateway(
+        tmp_path, {"services": {}}, {}, ["--ca-cert", old.cert, "--ca-key", old.key], state=state
+    ):
+        pass
+    impostor = stack.enter_context(Origin(old, ["api.corp.test"], lambda _: Response(), []))
+    upstream = {"address": impostor.upstream["address"]}
+    api = {"hosts": "api.corp.test", "secret": "key", "allow": "GET /**", "upstream": upstream}
+    policy = {"secrets": {"key": {"env": "REAL_KEY"}}, "services": {"api": api}}
+    env = {"REAL_KEY": key, "SSL_CERT_FILE": str(state / "ca-bundle.pem")}
+
+    assert Agent(start_gateway(policy, env, state=state)).get("/") == "upstream_untrusted"
+    assert impostor.seen == []

@@ -20,12 +20,12 @@ BIN = os.environ["KEYSTILE_BIN"]
 class Server:
     """`serve` with its state folder, audit log and standard error on `disk`."""
 
-    def __init__(self, stack, home, disk, within=(), env={}):
+    def __init__(self, stack, home, disk, within=(), env={}, threads=1):
         self.home, self.disk, self.state = home, disk, disk / "state"
         errors = disk / "stderr"
         errors.unlink(missing_ok=True)
-        argv = [*within, "sh", "-c", 'exec "$@" 2>disk/stderr', "sh", BIN, "serve", "--threads=1"]
-        argv += ["--state-dir=disk/state", "--policy=keystile.yaml"]
+        argv = [*within, "sh", "-c", 'exec "$@" 2>disk/stderr', "sh", BIN, "serve"]
+        argv += [f"--threads={threads}", "--state-dir=disk/state", "--policy=keystile.yaml"]
         argv += ["--listen=127.0.0.1:0", "--admin=127.0.0.1:0"]
         self.process = stack.enter_context(Process(argv, home, env))
         self.process.until(
@@ -187,11 +187,15 @@ def library(tmp_path_factory):
 
 
 @pytest.fixture
-def faulty(stack, home, origin, library):
+def threads():
+    return 1
+
+
+@pytest.fixture
+def faulty(stack, home, origin, library, threads):
     """A gateway whose faults are switched on by files in `home`."""
-    server = Server(
-        stack, home, home / "disk", env={"LD_PRELOAD": str(library), "FAULTS": str(home)}
-    )
+    env = {"LD_PRELOAD": str(library), "FAULTS": str(home)}
+    server = Server(stack, home, home / "disk", env=env, threads=threads)
     stack.callback((home / "frozen").unlink, missing_ok=True)
     return server
 
@@ -216,6 +220,7 @@ def test_a_failing_sync_refuses_requests_until_it_passes(faulty, home):
     wait_for(lambda: faulty.get(token) == "200", "recovery")
 
 
+@pytest.mark.parametrize("threads", [1, 2])
 def test_a_frozen_disk_refuses_and_stopping_still_works(faulty, home, origin):
     revoked, other = faulty.create("revoked"), faulty.create("other")
     assert faulty.get(other, "http://a.test/before") == "200"

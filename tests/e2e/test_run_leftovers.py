@@ -420,7 +420,9 @@ def test_an_empty_folder_can_be_cloned_into_and_is_still_swept(user):
 
 def test_husky_can_rewrite_its_hooks_and_the_host_keeps_its_own(user):
     user.repository(WAYS["husky"][0])
-    user.run("set -e; test -x .husky/_/pre-commit; rm .husky/_/*; echo planted >.husky/_/pre-commit")
+    user.run(
+        "set -e; test -x .husky/_/pre-commit; rm .husky/_/*; echo planted >.husky/_/pre-commit"
+    )
     assert user.shell("cat .husky/_/pre-commit").startswith("sh .husky")
 
 
@@ -428,3 +430,10 @@ def test_a_command_cannot_keep_the_next_from_starting(user):
     user.write("app/.claude/settings.local.json", "the user's\n")
     user.run("chmod 0 .claude/settings.local.json .claude ~ .", "--keep-home=h")
     assert user.run("cat .claude/*", "--keep-home=h").stdout == "the user's\n"
+
+
+def test_a_closed_folder_does_not_hide_a_writable_one_inside_it(user):
+    inner = user.write("app/outer/inner/file", "").parent
+    plant = "mkdir outer/inner/.vscode; echo {} >outer/inner/.vscode/tasks.json; chmod 0 outer"
+    assert "disarmed" in user.run(plant, "--write", inner).stderr
+    assert not (inner / ".vscode").exists()

@@ -547,8 +547,11 @@ def test_the_collector_gets_the_program_under_opentelemetrys_name(user, stack):
         lambda: programs("/v1/traces", "resourceSpans", "scopeSpans", "spans"), "a span"
     )
     assert spans == {(None, "/usr/bin/curl")}
-    logs = programs("/v1/logs", "resourceLogs", "scopeLogs", "logRecords")
-    assert {("keystile.program", "/usr/bin/curl"), ("keystile.request", "/usr/bin/curl")} <= logs
+    # Logs have a sender of their own, and may come after the spans.
+    logs = {("keystile.program", "/usr/bin/curl"), ("keystile.request", "/usr/bin/curl")}
+    sandbox.until(
+        lambda: logs <= programs("/v1/logs", "resourceLogs", "scopeLogs", "logRecords"), "the logs"
+    )
 
 
 def test_a_run_without_connections_starts_no_network_helper(user, api, stack):

@@ -68,7 +68,7 @@ pub enum ApprovalState {
 #[derive(Serialize, Deserialize)]
 pub struct ApprovalGrant {
     pub approval: String,
-    /// Earlier versions did not record it.
+    /// Absent from the records of version 0.1.
     #[serde(default)]
     pub details: Option<Approval>,
 }

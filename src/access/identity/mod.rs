@@ -36,7 +36,7 @@ pub use labels::check_labels;
 pub use login::ClientCredentials;
 pub use manage::{CreateSandbox, IdentityError, IssuedToken};
 pub use record::SandboxSummary;
-pub use token::{TokenDigest, password, random_hex};
+pub use token::{TokenDigest, password};
 pub use unsaved::AppliedChange;
 pub use verified::VerifiedIdentity;
 

@@ -73,7 +73,7 @@ pub struct StoredToken {
     pub expires: Option<SystemTime>,
     /// The claims of the JWT that the token was exchanged for. The role must still accept them.
     pub claims: Option<Arc<serde_json::Value>>,
-    /// Names the keys that verified that JWT. Earlier versions did not record it.
+    /// Names the keys that verified that JWT. Absent from the records of version 0.1.
     #[serde(default)]
     pub key_source: Option<Arc<str>>,
 }

@@ -9,6 +9,7 @@ use http::header::PROXY_AUTHORIZATION;
 use serde::{Deserialize, Serialize};
 
 use crate::common::Secret;
+use crate::common::keys::random_hex;
 
 const PREFIX: &str = "kst_";
 const ID_BYTES: usize = 8;
@@ -52,16 +53,6 @@ pub(super) fn generate(id: &str) -> (Secret, TokenDigest) {
 pub(super) fn sandbox_id_in(password: &str) -> Option<&str> {
     let (id, secret) = password.strip_prefix(PREFIX)?.split_once('_')?;
     (id.len() == 2 * ID_BYTES && secret.len() == 2 * SECRET_BYTES).then_some(id)
-}
-
-/// `N` bytes from a cryptographic generator.
-pub fn random_hex<const N: usize>() -> String {
-    let mut bytes = [0; N];
-    if aws_lc_rs::rand::fill(&mut bytes).is_err() {
-        // AWS-LC itself aborts rather than fail here. A guessable token must never be made.
-        std::process::abort();
-    }
-    hex::encode(bytes)
 }
 
 /// A token's SHA-256. Comparing two takes the same time whatever the tokens' text or length.

@@ -1,21 +1,19 @@
 //! Who has which rights: `admin-token` in the state folder, and the tokens and groups of `--operators`.
 
-use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, bail, ensure};
 use serde::Deserialize;
-use tempfile::NamedTempFile;
 use tokio::sync::Mutex;
 
 use super::oidc;
 use super::operator_names::OperatorNames;
 use super::operators::{Operator, Right, RightsGrant};
 use crate::access::actor::RoleScope;
-use crate::access::identity::{TokenDigest, random_hex};
+use crate::access::identity::TokenDigest;
 use crate::common::spanned::List;
-use crate::common::text;
+use crate::common::{keys, text};
 use crate::config;
 
 pub const TOKEN_FILE: &str = "admin-token";
@@ -60,7 +58,7 @@ struct OperatorEntry {
 impl OperatorTokens {
     pub fn open(state_dir: &Path, operators: Option<PathBuf>) -> anyhow::Result<Self> {
         let path = state_dir.join(TOKEN_FILE);
-        let admin = admin_token(state_dir, &path).with_context(|| path.display().to_string())?;
+        let admin = admin_token(&path).with_context(|| path.display().to_string())?;
         let named = operators.map(|path| {
             anyhow::Ok(Mutex::new(OperatorsFile {
                 tokens: Ok(read_operators(&path)?),
@@ -126,20 +124,9 @@ impl OperatorsFile {
     }
 }
 
-fn admin_token(state_dir: &Path, path: &Path) -> anyhow::Result<TokenDigest> {
-    let make = || -> io::Result<()> {
-        // Only its owner can read a temporary file.
-        let mut file = NamedTempFile::new_in(state_dir)?;
-        writeln!(file, "ksa_{}", random_hex::<32>())?;
-        file.as_file().sync_all()?;
-        match file.persist_noclobber(path) {
-            // If another process created the file first, its token is used.
-            Err(failed) if failed.error.kind() != ErrorKind::AlreadyExists => Err(failed.error),
-            _ => Ok(()),
-        }
-    };
+fn admin_token(path: &Path) -> anyhow::Result<TokenDigest> {
     if !path.try_exists()? {
-        make()?;
+        keys::create(path, &format!("ksa_{}", keys::random_hex::<32>()), 0o600)?;
     }
     checked_digest(&text::read(path, MAX_FILE)?)
 }

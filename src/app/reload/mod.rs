@@ -34,7 +34,7 @@ pub struct Reloader {
 }
 
 /// What is kept of the policy in force, beside its snapshot.
-pub struct InForce {
+pub struct ReloadState {
     watch: FileWatch,
     history: TeamHistory,
     secrets: SecretSpecs,
@@ -43,7 +43,7 @@ pub struct InForce {
     team_faults: Vec<String>,
 }
 
-impl InForce {
+impl ReloadState {
     pub fn of(config: &Config) -> Self {
         Self {
             watch: FileWatch::new(config.inputs.clone()),
@@ -57,7 +57,7 @@ impl InForce {
 }
 
 impl Reloader {
-    pub async fn run(self, mut current: InForce) {
+    pub async fn run(self, mut current: ReloadState) {
         let (mut requested, mut failed_at) = (false, None::<Instant>);
         loop {
             let pause = if requested {
@@ -98,7 +98,7 @@ impl Reloader {
         }
     }
 
-    async fn load(&self, current: &InForce, settled: &SettledFiles) -> anyhow::Result<Config> {
+    async fn load(&self, current: &ReloadState, settled: &SettledFiles) -> anyhow::Result<Config> {
         let (source, validate_policy) = (self.source.clone(), self.validate_policy.clone());
         let mut history = current.history.clone();
         history.settled = Some(settled.clone());
@@ -113,7 +113,7 @@ impl Reloader {
         spawn_blocking(load).await?
     }
 
-    fn install(&self, config: Config, current: &mut InForce) {
+    fn install(&self, config: Config, current: &mut ReloadState) {
         let gateway = &self.gateway;
         record_policy(
             &config,
@@ -124,7 +124,7 @@ impl Reloader {
         if config.history.owners != current.history.owners {
             owners::save(&gateway.store, &config);
         }
-        let before = std::mem::replace(current, InForce::of(&config));
+        let before = std::mem::replace(current, ReloadState::of(&config));
         current.watch = before.watch;
         current.watch.loaded(config.inputs);
         self.replace_snapshot(config.policy, &config.secrets);
@@ -134,7 +134,7 @@ impl Reloader {
 
     /// A boundary holds whatever becomes of the policy. So the last good policy gets the boundaries
     /// as they are now, and keeps those with which it was accepted.
-    async fn add_present_boundaries(&self, current: &InForce) {
+    async fn add_present_boundaries(&self, current: &ReloadState) {
         let (source, named) = (self.source.clone(), current.named_boundary.clone());
         let load = move || source.load_boundaries(source.present_boundary().or(named).as_deref());
         let Ok(present) = spawn_blocking(load).await else {

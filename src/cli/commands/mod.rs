@@ -18,6 +18,7 @@ mod init;
 mod kube;
 mod learn;
 mod login;
+mod man;
 mod marks;
 mod replay;
 mod run;
@@ -63,6 +64,7 @@ pub enum CliCommand {
     Ca(ca::CaArgs),
     Schema(schema::SchemaArgs),
     Completions(completions::CompletionsArgs),
+    Man(man::ManArgs),
 }
 
 impl CliCommand {
@@ -72,6 +74,7 @@ impl CliCommand {
             Self::Init(args) => init::run(args),
             Self::Serve(args) => serve::run(*args),
             Self::Completions(args) => completions::run(args),
+            Self::Man(args) => man::run(args),
             Self::Connector(args) => connector::run(*args),
             Self::Env(args) => env::run(args),
             Self::Check(args) => check::run(args),

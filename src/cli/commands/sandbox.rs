@@ -237,17 +237,11 @@ impl CreateArgs {
             let client = admin.client_with_token_in(path)?;
             return client.post("/v1/exchange", json!({ "ttl": ttl })).await;
         }
-        let mut body = json!({
+        let body = json!({
             "role": self.role, "name": self.name, "ttl": ttl,
             "params": pairs("--param", &self.param)?, "limits": pairs("--limit", &self.limit)?,
+            "labels": pairs("--label", &self.label)?, "secrets": read_secrets(&self.secret)?,
         });
-        // Left out when empty, which an older gateway accepts too.
-        if let Some(body) = body.as_object_mut().filter(|_| !self.secret.is_empty()) {
-            body.insert("secrets".into(), json!(read_secrets(&self.secret)?));
-        }
-        if let Some(body) = body.as_object_mut().filter(|_| !self.label.is_empty()) {
-            body.insert("labels".into(), json!(pairs("--label", &self.label)?));
-        }
         admin.client()?.post("/v1/sandboxes", body).await
     }
 

@@ -113,6 +113,7 @@ fn uids(text: &str) -> Result<Uids, std::num::ParseIntError> {
 
 pub fn run(args: ServeArgs) -> anyhow::Result<Outcome> {
     logging::start(args.gateway.log_level.unwrap_or(logging::LogLevel::Info));
+    runtime::seed_random_in_background();
     let listener_tls = |cert: Option<PathBuf>, key| {
         let open = |(cert, key)| tls::RenewableCert::open(cert, key);
         cert.zip(key).map(open).transpose()
@@ -142,7 +143,7 @@ pub fn run(args: ServeArgs) -> anyhow::Result<Outcome> {
         .threads
         .map_or_else(std::thread::available_parallelism, Ok)?;
     stderr::start_thread()?;
-    let served = runtime::block_on(threads, serve(options, args.drain_timeout));
+    let served = runtime::run_gateway(threads, serve(options, args.drain_timeout));
     stderr::flush();
     served
 }

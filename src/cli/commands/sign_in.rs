@@ -11,11 +11,11 @@ use serde::Deserialize;
 use serde_json::json;
 use url::Url;
 
-use crate::access::identity::random_hex;
 use crate::cli::Outcome;
 use crate::cli::admin_client::{AdminClient, run_and_print};
 use crate::cli::flags::AdminFlags;
 use crate::cli::output::listing::field;
+use crate::common::keys::random_hex;
 use crate::common::text::printable;
 use crate::secrets::RedirectListener;
 

@@ -2,6 +2,7 @@
 
 pub mod capacity;
 pub mod idle;
+pub mod inline_io;
 pub mod tasks;
 pub mod timeout;
 pub mod token_bucket;

@@ -137,6 +137,11 @@ impl Host {
     pub fn ip(&self) -> Option<IpAddr> {
         self.ip
     }
+
+    /// RFC 6761 §6.3.
+    pub fn is_localhost(&self) -> bool {
+        self.text.rsplit('.').next() == Some("localhost")
+    }
 }
 
 impl From<IpAddr> for Host {

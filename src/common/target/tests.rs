@@ -1,3 +1,5 @@
+//! Tests of parsing hosts, paths and targets.
+
 use super::*;
 
 fn origin(url: &str) -> Origin {

@@ -1,3 +1,5 @@
+//! Tests of drafting a policy from audit logs.
+
 use super::*;
 use crate::common::Host;
 use crate::config::{DryRun, DryRunSandbox, Verdict};

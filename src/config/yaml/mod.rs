@@ -3,8 +3,8 @@
 //! The text becomes a tree first. Read straight into our types, the YAML library's large
 //! deserializer would be compiled again for each of them, at a cost of megabytes.
 
-mod debris;
 mod deserializer;
+mod paste_artifacts;
 mod tree;
 
 use serde::de::DeserializeOwned;
@@ -27,13 +27,13 @@ pub fn parse_file<T: DeserializeOwned + Default>(text: &str, file: u32) -> Resul
             return Ok(T::default());
         };
         if !text.is_ascii() {
-            debris::clean_values(&mut node, text)?;
+            paste_artifacts::clean_values(&mut node, text)?;
         }
         let node = &node;
         T::deserialize(NodeDeserializer { node, text, file }).map_err(|error| error.0)
     });
     read.map_err(|diagnostic| {
-        let mut diagnostic = debris::find_cause(text, &diagnostic).unwrap_or(diagnostic);
+        let mut diagnostic = paste_artifacts::find_cause(text, &diagnostic).unwrap_or(diagnostic);
         diagnostic.at.file = file;
         diagnostic
     })

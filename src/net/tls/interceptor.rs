@@ -4,10 +4,11 @@ use std::fmt;
 use std::sync::Arc;
 
 use rustls::ServerConfig;
-use rustls::crypto::aws_lc_rs::{Ticketer, default_provider};
+use rustls::crypto::aws_lc_rs::default_provider;
 use rustls::server::{ClientHello, ResolvesServerCert};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 
+use super::ticketer::LazyTicketer;
 use super::{CertificateAuthority, TlsError};
 
 pub struct TlsInterceptor {
@@ -23,7 +24,7 @@ impl TlsInterceptor {
             .with_cert_resolver(Arc::new(SniCertResolver(authority.clone())));
         config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
         // Tickets need no server-side cache, so one sandbox cannot evict another's sessions.
-        config.ticketer = Ticketer::new()?;
+        config.ticketer = Arc::new(LazyTicketer::default());
         let shared = Arc::new(config);
         Ok(Self { authority, shared })
     }

@@ -9,6 +9,7 @@ mod pem;
 mod renewable_cert;
 #[cfg(test)]
 mod tests;
+mod ticketer;
 mod trust_stores;
 
 use std::path::{Path, PathBuf};

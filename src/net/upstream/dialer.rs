@@ -178,7 +178,7 @@ impl Dialer {
         let addresses = match (host.ip(), target.allowed) {
             (Some(ip), _) => vec![ip],
             (None, AllowedAddresses::Any) => Vec::new(),
-            (None, _) if is_localhost(host) => vec![Ipv4Addr::LOCALHOST.into()],
+            (None, _) if host.is_localhost() => vec![Ipv4Addr::LOCALHOST.into()],
             (None, _) => self.resolver.lookup_within(max_wait, host, requester).await,
         };
         (addresses.into_iter()).try_for_each(|ip| self.vet(ip, target).map(drop))
@@ -267,11 +267,6 @@ async fn unless_other_succeeds<T>(
             late.ok().and_then(Result::ok).ok_or(failure)
         }
     }
-}
-
-/// RFC 6761 §6.3.
-fn is_localhost(host: &Host) -> bool {
-    host.as_str().rsplit('.').next() == Some("localhost")
 }
 
 pub(super) async fn tls_connect(

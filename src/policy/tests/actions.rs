@@ -1,3 +1,5 @@
+//! Verdicts of rules on a request's body.
+
 use super::*;
 
 fn need(policy: &Policy, method: &str, path: &str) -> Option<BodyNeed> {

@@ -1,3 +1,5 @@
+//! Verdicts of `ask` rules.
+
 use std::time::Duration;
 
 use super::*;

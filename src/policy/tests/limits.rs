@@ -1,3 +1,5 @@
+//! Which limits apply to a request.
+
 use super::*;
 
 #[test]

@@ -1,3 +1,5 @@
+//! Looking up hosts and services.
+
 use serde_json::json;
 
 use super::*;

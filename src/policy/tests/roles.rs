@@ -1,3 +1,5 @@
+//! Verdicts under roles and their parameters.
+
 use serde_json::json;
 
 use super::*;

@@ -1,3 +1,5 @@
+//! Verdicts by host, method and path.
+
 use super::*;
 
 fn admit(policy: &Policy, authority: &str) -> &'static str {

@@ -1,3 +1,5 @@
+//! Tests of reading pushes, and of rules on refs.
+
 use super::GitRequest::{BeforePush, Fetch, LfsUpload, Other};
 use super::*;
 use crate::common::Refusal;

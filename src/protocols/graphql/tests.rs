@@ -1,3 +1,5 @@
+//! Tests of rules on GraphQL.
+
 use aws_lc_rs::digest::{SHA256, digest};
 use serde_json::{Value, json};
 

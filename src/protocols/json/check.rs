@@ -108,7 +108,7 @@ impl<'a> JsonValidator<'a> {
         self.rest = self.rest.trim_start_matches(SPACE);
         let length = string_length(self.rest.as_bytes());
         let (string, rest) = (length.and_then(|length| self.rest.split_at_checked(length)))
-            .filter(|(string, _)| string.bytes().min() >= Some(b' '))
+            .filter(|(string, _)| string.bytes().fold(u8::MAX, u8::min) >= b' ')
             .ok_or(JsonError::Syntax)?;
         self.rest = rest;
         Ok(Json(string))

@@ -237,12 +237,11 @@ fn value_length(bytes: &[u8]) -> Option<usize> {
 
 /// The length, with its quotes, of the string that starts `bytes`.
 fn string_length(bytes: &[u8]) -> Option<usize> {
-    let mut at = 1;
-    loop {
-        at += memchr::memchr2(b'"', b'\\', bytes.get(at..)?)?;
-        if bytes.get(at) == Some(&b'"') {
-            return Some(at + 1);
-        }
-        at += 2;
-    }
+    // Quotes are far rarer than other escapes. One is escaped by an odd number of backslashes.
+    let inner = bytes.get(1..)?;
+    let is_end = |&quote: &usize| {
+        let before = inner.split_at(quote).0.iter().rev();
+        before.take_while(|&&byte| byte == b'\\').count() % 2 == 0
+    };
+    Some(memchr::memchr_iter(b'"', inner).find(is_end)? + 2)
 }

@@ -1,3 +1,5 @@
+//! Tests of reading JSON in place.
+
 use proptest::prelude::*;
 use serde_json::Value;
 

@@ -1,3 +1,5 @@
+//! Tests of rules on MCP, and of filtered lists.
+
 use futures_util::FutureExt;
 use http_body_util::BodyExt;
 use proptest::prelude::*;

@@ -1,3 +1,5 @@
+//! Tests of PostgreSQL's wire protocol.
+
 use super::message::{self, encode};
 use super::{DatabaseTarget, FrontendReader, StartupPacket, StatementKind, sql};
 use crate::common::Refusal;

@@ -14,6 +14,7 @@ mod journal;
 pub(super) mod mount_helper;
 mod mount_request;
 mod names;
+mod parallel_walk;
 mod plan;
 mod protection;
 mod redact;

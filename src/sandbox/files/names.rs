@@ -2,6 +2,7 @@
 
 use std::ffi::OsStr;
 use std::path::Path;
+use std::sync::LazyLock;
 
 use super::host_fs::stubs::Stub;
 use super::redact::Redaction;
@@ -188,6 +189,37 @@ pub fn executable_config_names() -> impl Iterator<Item = &'static str> {
     files.chain(lists.into_iter().flatten()).copied()
 }
 
+/// False for most names, and quickly so. It is true wherever `is_obeyed` or `redaction` may apply.
+pub fn may_need_protection(name: &OsStr) -> bool {
+    static BY_LAST_BYTE: LazyLock<[Vec<&str>; 256]> = LazyLock::new(|| {
+        std::array::from_fn(|byte| {
+            let may_end_so = |pattern: &&str| {
+                let last = pattern.bytes().last().unwrap_or(b'*');
+                last == b'*' || last.eq_ignore_ascii_case(&(byte as u8))
+            };
+            let undotted = protected_patterns().filter(|pattern| !pattern.starts_with('.'));
+            undotted.filter(may_end_so).collect()
+        })
+    });
+    let bytes = name.as_encoded_bytes();
+    let patterns = (bytes.last()).and_then(|&last| BY_LAST_BYTE.get(usize::from(last)));
+    bytes.starts_with(b".")
+        || bytes.ends_with(DISARMED.as_bytes())
+        || patterns.is_some_and(|patterns| matches_any(patterns, name))
+}
+
+fn protected_patterns() -> impl Iterator<Item = &'static str> {
+    let secret = [
+        VARIABLES,
+        ALL_SECRET,
+        WITH_CREDENTIALS,
+        SETTINGS_WITH_CREDENTIALS,
+        KEYS,
+        OPAQUE,
+    ];
+    executable_config_names().chain(secret.into_iter().flatten().copied())
+}
+
 pub fn is_obeyed(name: &OsStr) -> bool {
     executable_config_names().any(|pattern| matches_any(&[pattern], name))
 }
@@ -244,6 +276,19 @@ pub fn matches_any(patterns: &[&str], name: &OsStr) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_quick_check_passes_every_protected_name_and_few_others() {
+        for pattern in protected_patterns() {
+            let name = pattern.replace('*', "x");
+            for name in [name.to_uppercase(), format!("{name}.{DISARMED}"), name] {
+                assert!(may_need_protection(name.as_ref()), "{name}");
+            }
+        }
+        for name in ["main.py", "index.js", "Makefile", "README.md", "lib.rs"] {
+            assert!(!may_need_protection(name.as_ref()), "{name}");
+        }
+    }
 
     #[test]
     fn the_manual_has_every_name() {

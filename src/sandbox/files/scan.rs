@@ -1,22 +1,27 @@
 //! Scans the command's folders, before and after it runs, for files that need protection.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::ffi::OsStr;
 use std::io;
 use std::io::ErrorKind::{NotADirectory, NotFound, PermissionDenied};
+use std::num::NonZeroUsize;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::Context;
 use rustix::fs::{FileType, readlinkat};
 
 use super::host_fs::nofollow::{Folder, FolderEntry, MAX_DEPTH};
 use super::names;
+use super::parallel_walk::walk_in_parallel;
 use super::redact::Redaction;
 use crate::sandbox::display_path;
 
 /// The folders of the state folder in which commands write.
 const WRITTEN_STATE: &[&str] = &["active", "homes", "projects"];
+/// Each may hold `MAX_DEPTH` descriptors, and 1024 is the usual limit.
+const MAX_THREADS: usize = 3;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum EntryKind {
@@ -45,12 +50,12 @@ pub struct ScannedEntry {
 }
 
 pub struct FolderScan<'a> {
-    pub descends_into: &'a dyn Fn(&Path) -> bool,
+    pub descends_into: &'a (dyn Fn(&Path) -> bool + Sync),
     /// Whether to make an unreadable folder readable.
     pub restores_access: bool,
     pub inodes: &'a HashSet<u64>,
     /// Whether a root belongs entirely to some tool, as a cache does.
-    pub is_cache: &'a dyn Fn(&Path) -> bool,
+    pub is_cache: &'a (dyn Fn(&Path) -> bool + Sync),
 }
 
 #[derive(Clone, Copy, Default)]
@@ -63,37 +68,58 @@ struct ScanContext {
     dependency: bool,
 }
 
+struct PendingFolder {
+    /// `None` for a root.
+    parent: Option<Arc<Folder>>,
+    path: PathBuf,
+    within: ScanContext,
+}
+
 impl FolderScan<'_> {
     /// Returns the results sorted by path.
     pub fn run<'r>(
         &self,
         roots: impl IntoIterator<Item = &'r Path>,
     ) -> anyhow::Result<Vec<ScannedEntry>> {
-        let roots: HashSet<_> = roots.into_iter().collect();
+        let roots: BTreeSet<_> = roots.into_iter().collect();
         let enters = |path: &Path| !roots.contains(path) && (self.descends_into)(path);
         let scan = FolderScan {
             descends_into: &enters,
             ..*self
         };
+        let threads = std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
         let mut found = Vec::new();
-        for root in &roots {
-            let within = ScanContext {
-                dependency: (self.is_cache)(root),
-                ..ScanContext::default()
+        // Outermost first, since its walk may have to restore access to a root inside it.
+        for &root in &roots {
+            let root = PendingFolder {
+                parent: None,
+                path: root.into(),
+                within: ScanContext {
+                    dependency: (self.is_cache)(root),
+                    ..ScanContext::default()
+                },
             };
-            scan.walk(Folder::open(root), root, within, &mut found)?;
+            let visit = |folder, found: &mut _| scan.visit(folder, found);
+            found.extend(walk_in_parallel(threads.min(MAX_THREADS), root, visit)?);
         }
-        found.sort_by(|a, b| a.path.cmp(&b.path));
+        // For one path, what its parent's listing showed comes before what its own did.
+        let is_own =
+            |it: &ScannedEntry| matches!(it.kind, EntryKind::GitFolder | EntryKind::Unreadable);
+        found.sort_by(|a, b| (&a.path, is_own(a)).cmp(&(&b.path, is_own(b))));
         Ok(found)
     }
 
-    fn walk(
+    /// Returns the subfolders to visit.
+    fn visit(
         &self,
-        folder: io::Result<Folder>,
-        path: &Path,
-        mut within: ScanContext,
+        pending: PendingFolder,
         found: &mut Vec<ScannedEntry>,
-    ) -> anyhow::Result<()> {
+    ) -> anyhow::Result<Vec<PendingFolder>> {
+        let (path, mut within) = (&*pending.path, pending.within);
+        let folder = match pending.parent {
+            Some(parent) => parent.child(path.file_name().unwrap_or_default()),
+            None => Folder::open(path),
+        };
         let mut add = |path, kind, within: ScanContext| {
             let in_dependency = within.dependency;
             found.push(ScannedEntry {
@@ -104,10 +130,10 @@ impl FolderScan<'_> {
         };
         let listed = folder.and_then(|folder| Ok((self.entries(&folder)?, folder)));
         let (entries, folder) = match listed {
-            Err(error) if matches!(error.kind(), NotFound | NotADirectory) => return Ok(()),
+            Err(error) if matches!(error.kind(), NotFound | NotADirectory) => return Ok(Vec::new()),
             Err(error) if error.kind() == PermissionDenied => {
                 add(path.into(), EntryKind::Unreadable, within);
-                return Ok(());
+                return Ok(Vec::new());
             }
             failed => failed.with_context(|| format!("cannot search {}", display_path(path)))?,
         };
@@ -122,6 +148,7 @@ impl FolderScan<'_> {
                 add(path.join(&entry.name), kind, within);
             }
         }
+        let (folder, mut subfolders) = (Arc::new(folder), Vec::new());
         let is_folder = |entry: &&FolderEntry| entry.kind == FileType::Directory;
         for entry in entries.iter().filter(is_folder) {
             let path = path.join(&entry.name);
@@ -133,10 +160,15 @@ impl FolderScan<'_> {
                 ..within
             };
             if within.depth < MAX_DEPTH && (self.descends_into)(&path) {
-                self.walk(folder.child(&entry.name), &path, within, found)?;
+                let parent = Some(folder.clone());
+                subfolders.push(PendingFolder {
+                    parent,
+                    path,
+                    within,
+                });
             }
         }
-        Ok(())
+        Ok(subfolders)
     }
 
     fn entries(&self, folder: &Folder) -> io::Result<Vec<FolderEntry>> {
@@ -169,7 +201,7 @@ impl FolderScan<'_> {
             FileType::Socket => Some(EntryKind::Socket),
             _ => None,
         };
-        if within.dot_git || within.dependency {
+        if within.dot_git || within.dependency || !names::may_need_protection(&entry.name) {
             return [by_type, None, None];
         }
         let is_file = matches!(entry.kind, FileType::RegularFile | FileType::Symlink);

@@ -53,7 +53,7 @@ impl ListedHosts {
             | NamePattern::LabelUnder(_, host)
             | NamePattern::OneLabelUnder(host)
             | NamePattern::AnyUnder(host)
-                if is_localhost(host) =>
+                if host.is_localhost() =>
             {
                 // curl and browsers take these names for loopback without asking a resolver.
                 for ip in LOOPBACK {
@@ -121,7 +121,7 @@ impl ListedHosts {
         match host.ip() {
             Some(ip) if ip.is_loopback() || is_on_link(ip) => vec![ip],
             Some(ip) if ip.is_unspecified() => LOOPBACK.into(),
-            None if is_localhost(host) || self.hostname.as_ref() == Some(host) => LOOPBACK.into(),
+            None if host.is_localhost() || self.hostname.as_ref() == Some(host) => LOOPBACK.into(),
             _ => Vec::new(),
         }
     }
@@ -130,11 +130,6 @@ impl ListedHosts {
     fn is_always_sandbox(&self, host: &Host) -> bool {
         !self.standard_addresses(host).is_empty() && !host.as_str().ends_with(".localhost")
     }
-}
-
-/// RFC 6761 §6.3.
-fn is_localhost(host: &Host) -> bool {
-    host.as_str().rsplit('.').next() == Some("localhost")
 }
 
 /// The names that the host's /etc/hosts gives to loopback, in its order.

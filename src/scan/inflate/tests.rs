@@ -1,3 +1,5 @@
+//! Tests of streaming decompression.
+
 use std::sync::Arc;
 
 use super::encoders::zstd;

@@ -1,18 +1,16 @@
 //! Encrypts values for the store, which other processes and other machines may read.
 
 use std::fs::DirBuilder;
-use std::io::{ErrorKind, Write};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, ensure};
 use aws_lc_rs::aead::{AES_256_GCM, Aad, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
 use aws_lc_rs::{hmac, rand};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use tempfile::NamedTempFile;
 
-use crate::common::{Secret, text};
+use crate::common::{Secret, keys, text};
 
 pub struct SealingKey(hmac::Key);
 
@@ -29,16 +27,8 @@ impl SealingKey {
         let path = folder.join(name);
         let load = || {
             if !path.try_exists()? {
-                let mut key = [0; 32];
-                rand::fill(&mut key)?;
                 (DirBuilder::new().recursive(true).mode(0o700)).create(folder)?;
-                let mut file = NamedTempFile::new_in(folder)?;
-                writeln!(file, "{}", hex::encode(key))?;
-                file.as_file().sync_all()?;
-                match file.persist_noclobber(&path).map_err(|failed| failed.error) {
-                    Err(error) if error.kind() != ErrorKind::AlreadyExists => bail!(error),
-                    _ => {}
-                }
+                keys::create(&path, &keys::random_hex::<32>(), 0o600)?;
             }
             let key = text::read(&path, 4096)?;
             ensure!(key.trim().len() >= 32, "it is shorter than 32 characters");

@@ -1,8 +1,8 @@
 //! The Ed25519 key that signs checkpoints, in the PEM forms that OpenSSL reads and writes.
 
-use std::fs::{self, DirBuilder, Permissions};
-use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::fs::{self, DirBuilder};
+use std::io;
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
@@ -11,7 +11,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{PrivatePkcs8KeyDer, SubjectPublicKeyInfoDer};
 
-use crate::common::text;
+use crate::common::{keys, text};
 
 const MAX_FILE: u64 = 64 * 1024;
 /// What comes before the key's 32 bytes in a SubjectPublicKeyInfo (RFC 8410).
@@ -97,16 +97,8 @@ impl PublicKey {
     }
 }
 
-/// Creates a PEM file atomically. If several processes race, the first one's file is kept.
 fn create(path: &Path, label: &str, der: &[u8], mode: u32) -> io::Result<()> {
-    let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
     let body = BASE64_STANDARD.encode(der);
     let pem = format!("-----BEGIN {label}-----\n{body}\n-----END {label}-----");
-    writeln!(file, "{pem}")?;
-    (file.as_file()).set_permissions(Permissions::from_mode(mode))?;
-    file.as_file().sync_all()?;
-    match file.persist_noclobber(path) {
-        Err(failed) if failed.error.kind() != io::ErrorKind::AlreadyExists => Err(failed.error),
-        _ => Ok(()),
-    }
+    keys::create(path, &pem, mode)
 }

@@ -16,7 +16,7 @@ use crate::config::{DryRun, DryRunOutcome, DryRunSandbox};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Question {
+pub struct ExplainRequest {
     method: String,
     url: String,
     role: Option<String>,
@@ -44,7 +44,7 @@ pub async fn roles(State(admin): AdminState, operator: Operator) -> Json<Value> 
 pub async fn explain(
     State(admin): AdminState,
     operator: Operator,
-    JsonBody(body): JsonBody<Question>,
+    JsonBody(body): JsonBody<ExplainRequest>,
 ) -> ApiResult<Json<Value>> {
     let snapshot = admin.gateway.snapshot.load_full();
     let policy = &snapshot.policy;

@@ -22,7 +22,7 @@ const CSV_KEYS: [&str; 9] = [
     "table", "sandbox", "sandbox_id", "role", "service", "secret", "host", "code", "rule",
 ];
 
-/// These columns come last, so that the columns of earlier releases keep their positions.
+/// The order of columns is a released format, so append new ones here.
 #[rustfmt::skip]
 const CSV_LAST: [&str; 12] = [
     "program", "starts", "host_port", "port", "connections", "bytes_sent", "measure", "amount",

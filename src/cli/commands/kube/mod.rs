@@ -44,7 +44,7 @@ enum KubeCommand {
 /// pass changes nothing.
 #[derive(clap::Args)]
 #[command(after_help = "Example:
-  keystile kube inject job.yaml --image images.corp.example/keystile:0.1.0 --policy keystile.yaml | kubectl apply -f -")]
+  keystile kube inject job.yaml --image images.corp.example/keystile:0.2.0 --policy keystile.yaml | kubectl apply -f -")]
 struct InjectArgs {
     /// The manifest, in YAML or JSON [default: standard input]
     file: Option<PathBuf>,

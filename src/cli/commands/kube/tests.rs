@@ -1,3 +1,5 @@
+//! Tests of editing Kubernetes manifests.
+
 use super::*;
 
 fn sidecar() -> Sidecar {

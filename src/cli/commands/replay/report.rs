@@ -28,11 +28,11 @@ pub struct ReplayReport {
     pub unlisted_refusals: u64,
     unreadable_lines: u64,
     changes: Vec<Group<Change>>,
-    cannot_judge: Vec<Group<Doubt>>,
+    cannot_judge: Vec<Group<UndecidedKey>>,
     #[serde(skip)]
     by_change: BTreeMap<Change, Members>,
     #[serde(skip)]
-    by_doubt: BTreeMap<Doubt, Members>,
+    by_doubt: BTreeMap<UndecidedKey, Members>,
 }
 
 #[derive(PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -45,7 +45,7 @@ struct Change {
 }
 
 #[derive(PartialEq, Eq, PartialOrd, Ord, Serialize)]
-struct Doubt {
+struct UndecidedKey {
     role: String,
     reason: &'static str,
 }
@@ -85,7 +85,7 @@ impl ReplayReport {
             }
             Replayed::Unknown(reason) => {
                 self.unjudged += 1;
-                let doubt = Doubt {
+                let doubt = UndecidedKey {
                     role: role(),
                     reason,
                 };

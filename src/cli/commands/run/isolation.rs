@@ -16,6 +16,7 @@ use crate::cli::output::announce;
 use crate::common::text::printable;
 use crate::common::{Host, Scheme};
 use crate::config::{PROJECT_HOME, check_home_name};
+use crate::net::tls::CertificateAuthority;
 use crate::policy::{HostMap, NamePattern, Placeholder};
 use crate::sandbox::GeneratedFile;
 use crate::sandbox::files::{
@@ -116,7 +117,16 @@ impl Isolation {
         view.warnings.iter().for_each(|warning| announce(warning));
         let home = flags.kept_home(plan, &view)?;
         let protection = Protection::prepare(&mut view, &plan.state_dir, home.as_deref())?;
-        let (process, listener) = match SandboxProcess::start(&view, confinement) {
+        let started = std::thread::scope(|scope| {
+            // Done while bubblewrap works. The gateway tries again after a failure, and reports it.
+            let open = || CertificateAuthority::open(&plan.state_dir, options.imported_ca.as_ref());
+            let opening = std::thread::Builder::new().spawn_scoped(scope, open);
+            let started = SandboxProcess::start(&view, confinement);
+            let opened = opening.ok().and_then(|thread| thread.join().ok());
+            options.authority = opened.and_then(Result::ok);
+            started
+        });
+        let (process, listener) = match started {
             Ok(started) => started,
             Err(error) => {
                 protection.finish();

@@ -111,6 +111,7 @@ pub fn run(args: RunArgs) -> anyhow::Result<Outcome> {
         return stage.run().map(|()| Outcome::Yes);
     }
     logging::start(args.gateway.log_level.unwrap_or(LogLevel::Warn));
+
     let any_port = SocketAddr::from((Ipv4Addr::LOCALHOST, 0));
     let gateway = &args.gateway;
     let mut options = gateway.options_without_acceptance(Listen::Address(any_port))?;
@@ -162,8 +163,8 @@ pub fn run(args: RunArgs) -> anyhow::Result<Outcome> {
         options.validate_policy = acceptance.into_validator();
         None
     };
-    let threads = std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN);
-    let exit = runtime::block_on(threads, async {
+    // One thread carries what one agent sends, with the fewest wake-ups.
+    let exit = runtime::run_gateway(NonZeroUsize::MIN, async {
         if let Some(isolation) = &isolation {
             ports.attach(isolation.process()?, &mut options)?;
         }
@@ -246,10 +247,13 @@ impl RunArgs {
             confinement,
         };
         let Some(isolation) = isolation else {
+            runtime::seed_random_in_background();
             reporter.start(plan, app);
             return run_unconfined(job).await;
         };
         let redactor = isolation.mount(plan, app, additions.files, signing)?;
+        // Not earlier, when it would take a core from the sandbox's start.
+        runtime::seed_random_in_background();
         reporter.start(plan, app);
         isolation.run(job, plan, app, &redactor).await
     }

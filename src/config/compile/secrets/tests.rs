@@ -1,3 +1,5 @@
+//! Tests of compiling the policy's `secrets`.
+
 use super::*;
 use crate::config::settings::PolicySyntax;
 use crate::config::yaml;

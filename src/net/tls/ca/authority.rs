@@ -3,7 +3,7 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 
 use arc_swap::ArcSwap;
@@ -15,7 +15,7 @@ use rustls::sign::{CertifiedKey, SigningKey};
 
 use super::signer::{DAY, SigningCa};
 use super::state_dir::{self, CA_FILE, KEY_FILE, LockedStateDir};
-use crate::net::tls::{TlsError, pem};
+use crate::net::tls::{TlsError, TrustRoots, pem};
 
 const CACHED_LEAVES: u64 = 1024;
 /// Well within a leaf's life, for clients whose clock is ahead.
@@ -32,16 +32,24 @@ pub struct ImportedCa {
 pub struct CertificateAuthority {
     state_dir: PathBuf,
     imported: Option<ImportedCa>,
-    /// One key for all leaves. It never leaves memory.
-    leaf_key: KeyPair,
-    handshake_key: Arc<dyn SigningKey>,
+    /// Made at first use, so that the start does not wait for the random generator's seeding.
+    leaf_key: OnceLock<LeafKey>,
+    origin_roots: TrustRoots,
     current: ArcSwap<ActiveCa>,
+}
+
+/// One key for all leaves. It never leaves memory.
+struct LeafKey {
+    pair: KeyPair,
+    handshake: Arc<dyn SigningKey>,
 }
 
 /// Replaced whole, so that no leaf outlives its signer in the cache.
 struct ActiveCa {
     material: CaMaterial,
     signer: SigningCa,
+    /// Set once the signer has passed its self-test. It mints nothing before.
+    tested: OnceLock<()>,
     leaves: Cache<String, CachedLeaf>,
 }
 
@@ -88,12 +96,14 @@ impl CertificateAuthority {
         self.current.load().signer.expires()
     }
 
-    /// The trusted certificates whose keys we hold. The root above an imported intermediate is not
-    /// among them: it also vouches for the organisation's real servers.
+    #[cfg(test)]
     pub fn certificates(&self) -> Vec<CertificateDer<'static>> {
-        let current = self.current.load();
-        let signer = || current.signer.chain().iter().take(1).cloned().collect();
-        current.material.generations.clone().unwrap_or_else(signer)
+        self.current.load().own_certificates()
+    }
+
+    /// The system's roots as they were at the start, without the certificates whose keys we hold.
+    pub fn origin_roots(&self) -> TrustRoots {
+        self.origin_roots.clone()
     }
 
     /// The clock is read under the lock, so that what another process wrote is never in the future.
@@ -102,22 +112,34 @@ impl CertificateAuthority {
         imported: Option<&ImportedCa>,
         clock: impl Fn() -> SystemTime,
     ) -> Result<Self, TlsError> {
-        let leaf_key = KeyPair::generate()?;
         let locked = LockedStateDir::new(state_dir)?;
         match imported {
             Some(imported) => imported.check_not_overwritten(state_dir)?,
             None => locked.ensure_key_file(clock())?,
         }
-        let current = ActiveCa::load(state_dir, imported, &leaf_key, clock())?;
-        locked.publish(current.published())?;
-        let leaf_key_der = PrivateKeyDer::Pkcs8(leaf_key.serialized_der().into());
+        let current = ActiveCa::load(state_dir, imported, clock())?;
+        let leaf_key = OnceLock::new();
+        // The test of a CA that we made can wait for its first leaf.
+        if imported.is_some() {
+            let tested = current.self_test(LeafKey::get_or_make(&leaf_key)?, clock());
+            tested.map_err(|why| unusable(state_dir, imported, why))?;
+        }
+        let system_roots = locked.publish(current.published())?;
         Ok(Self {
             state_dir: state_dir.to_owned(),
             imported: imported.cloned(),
-            handshake_key: any_supported_type(&leaf_key_der)?,
             leaf_key,
+            origin_roots: TrustRoots::new(system_roots, &current.own_certificates()),
             current: ArcSwap::from_pointee(current),
         })
+    }
+
+    /// Returns the key for the leaves of `ca`, once that has passed its self-test.
+    fn tested_leaf_key(&self, ca: &ActiveCa, now: SystemTime) -> Result<&LeafKey, TlsError> {
+        let key = LeafKey::get_or_make(&self.leaf_key)?;
+        (ca.self_test(key, now))
+            .map_err(|why| unusable(&self.state_dir, self.imported.as_ref(), why))?;
+        Ok(key)
     }
 
     /// Leaves age by the wall clock, since the monotonic clock stops while a laptop sleeps.
@@ -133,8 +155,9 @@ impl CertificateAuthority {
         {
             return Ok(leaf.key);
         }
-        let chain = current.signer.mint(host, &self.leaf_key, now)?;
-        let key = Arc::new(CertifiedKey::new(chain, self.handshake_key.clone()));
+        let LeafKey { pair, handshake } = self.tested_leaf_key(&current, now)?;
+        let chain = current.signer.mint(host, pair, now)?;
+        let key = Arc::new(CertifiedKey::new(chain, handshake.clone()));
         let leaf = CachedLeaf {
             minted: now,
             key: key.clone(),
@@ -150,11 +173,23 @@ impl CertificateAuthority {
             return Ok(false);
         }
         let locked = LockedStateDir::new(dir)?;
-        let after = ActiveCa::load(dir, imported, &self.leaf_key, clock())?;
+        let after = ActiveCa::load(dir, imported, clock())?;
+        self.tested_leaf_key(&after, clock())?;
         locked.publish(after.published())?;
         let changed = after.signer.chain() != before.signer.chain();
         self.current.store(Arc::new(after));
         Ok(changed)
+    }
+}
+
+impl LeafKey {
+    fn get_or_make(cell: &OnceLock<Self>) -> Result<&Self, TlsError> {
+        if let Some(key) = cell.get() {
+            return Ok(key);
+        }
+        let pair = KeyPair::generate()?;
+        let handshake = any_supported_type(&PrivateKeyDer::Pkcs8(pair.serialized_der().into()))?;
+        Ok(cell.get_or_init(|| Self { pair, handshake }))
     }
 }
 
@@ -178,27 +213,46 @@ impl ActiveCa {
     fn load(
         state_dir: &Path,
         imported: Option<&ImportedCa>,
-        leaf_key: &KeyPair,
         now: SystemTime,
     ) -> Result<Self, TlsError> {
         let material = CaMaterial::read(state_dir, imported, now)?;
-        let signer = SigningCa::new(&material.certificates, &material.key, leaf_key, now);
-        let signer = signer.map_err(|why| match imported {
-            Some(imported) => TlsError::file(&imported.cert, why),
-            None => TlsError::file(
-                &state_dir.join(KEY_FILE),
-                format!("{why}; if the clock is right, run `keystile ca rotate --overlap 0s`"),
-            ),
-        })?;
+        let signer = SigningCa::new(&material.certificates, &material.key, now);
+        let signer = signer.map_err(|why| unusable(state_dir, imported, why))?;
         Ok(Self {
             material,
             signer,
+            tested: OnceLock::new(),
             leaves: Cache::new(CACHED_LEAVES),
         })
     }
 
+    fn self_test(&self, leaf_key: &LeafKey, now: SystemTime) -> Result<(), String> {
+        if self.tested.get().is_none() {
+            self.signer.self_test(&leaf_key.pair, now)?;
+            let _ = self.tested.set(());
+        }
+        Ok(())
+    }
+
+    /// The trusted certificates whose keys we hold. The root above an imported intermediate is not
+    /// among them: it also vouches for the organisation's real servers.
+    fn own_certificates(&self) -> Vec<CertificateDer<'static>> {
+        let signer = || self.signer.chain().iter().take(1).cloned().collect();
+        self.material.generations.clone().unwrap_or_else(signer)
+    }
+
     fn published(&self) -> &[CertificateDer<'static>] {
         (self.material.generations.as_deref()).unwrap_or(self.signer.chain())
+    }
+}
+
+fn unusable(state_dir: &Path, imported: Option<&ImportedCa>, why: String) -> TlsError {
+    match imported {
+        Some(imported) => TlsError::file(&imported.cert, why),
+        None => TlsError::file(
+            &state_dir.join(KEY_FILE),
+            format!("{why}; if the clock is right, run `keystile ca rotate --overlap 0s`"),
+        ),
     }
 }
 

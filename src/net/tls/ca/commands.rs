@@ -44,7 +44,9 @@ pub fn ensure_published(dir: &Path, imported: Option<&ImportedCa>) -> Result<(),
     match std::fs::read(dir.join(JAVA_STORE_FILE)) {
         Ok(store) if !store.ends_with(jks::AGENT) => {
             let locked = LockedStateDir::new(dir)?;
-            locked.publish(&pem::read_certificates(&dir.join(CA_FILE))?)
+            locked
+                .publish(&pem::read_certificates(&dir.join(CA_FILE))?)
+                .map(drop)
         }
         _ => Ok(()),
     }
@@ -84,7 +86,7 @@ pub fn rotate(dir: &Path, overlap: Duration, now: SystemTime) -> Result<(), TlsE
     both.extend(after.last().cloned());
     locked.publish(&both)?;
     locked.save_key_file(&new)?;
-    locked.publish(&after)
+    locked.publish(&after).map(drop)
 }
 
 /// Describes the imported certificates if given, or else the published ones. It writes nothing.

@@ -41,7 +41,7 @@ pub fn generate(now: SystemTime) -> Result<(CertificateDer<'static>, KeyPair), T
     Ok((params.self_signed(&key)?.into(), key))
 }
 
-/// A CA that has passed its checks.
+/// A CA that has passed every check but `self_test`.
 pub struct SigningCa {
     key: KeyPair,
     name: IssuerName,
@@ -57,7 +57,6 @@ impl SigningCa {
     pub fn new(
         certificates: &[CertificateDer<'static>],
         key: &PrivateKeyDer<'_>,
-        leaf_key: &KeyPair,
         now: SystemTime,
     ) -> Result<Self, String> {
         let key = KeyPair::try_from(key).map_err(
@@ -75,15 +74,13 @@ impl SigningCa {
         }
         let owned = |cert: &&X509Certificate| CertificateDer::from(cert.as_raw().to_vec());
         let intermediates = chain.iter().filter(|cert| !is_root(cert));
-        let issuer = Self {
+        Ok(Self {
             key,
             name,
             intermediates: intermediates.map(owned).collect(),
             chain: chain.iter().map(owned).collect(),
             expires,
-        };
-        issuer.self_test(&chain, leaf_key, now)?;
-        Ok(issuer)
+        })
     }
 
     pub fn chain(&self) -> &[CertificateDer<'static>] {
@@ -97,12 +94,7 @@ impl SigningCa {
 
     /// Signs a test leaf and verifies it as a client would. A CA with name constraints cannot sign
     /// for every name, so the domains that it permits are tried too.
-    fn self_test(
-        &self,
-        chain: &[&X509Certificate],
-        leaf_key: &KeyPair,
-        now: SystemTime,
-    ) -> Result<(), String> {
+    pub fn self_test(&self, leaf_key: &KeyPair, now: SystemTime) -> Result<(), String> {
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(self.chain.last().cloned());
         let time = now.duration_since(SystemTime::UNIX_EPOCH);
@@ -116,6 +108,7 @@ impl SigningCa {
             verify_server_cert_signed_by_trust_anchor(&leaf, &roots, between, time, algorithms)?;
             Ok(())
         };
+        let chain = Vec::from_iter(self.chain.iter().flat_map(|der| parse(der)));
         let mut permitted = chain.iter().flat_map(|cert| permitted_domains(cert));
         if permitted.any(|domain| attempt(domain).is_ok()) {
             return Ok(());

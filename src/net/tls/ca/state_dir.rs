@@ -58,26 +58,38 @@ impl<'a> LockedStateDir<'a> {
 
     pub fn save_key_file(&self, key_file: &CaKeyFile) -> Result<(), TlsError> {
         self.replace(KEY_FILE, key_file.encode().as_bytes(), 0o600)
+            .map(drop)
     }
 
-    /// Writes the files that tell clients to trust `ours`.
-    pub fn publish(&self, ours: &[CertificateDer<'static>]) -> Result<(), TlsError> {
+    /// Writes the files that tell clients to trust `ours`, and returns the system's roots as they
+    /// are afterwards.
+    pub fn publish(
+        &self,
+        ours: &[CertificateDer<'static>],
+    ) -> Result<Vec<CertificateDer<'static>>, TlsError> {
         // SSL_CERT_FILE may name our own bundle, and a retired CA must not come back through it.
         // For the same reason ca.pem, the record of what was ours, is written last.
         let before = pem::read_certificates(&self.dir.join(CA_FILE)).unwrap_or_default();
-        let mut bundle = roots::system_roots();
+        let system = roots::system_roots();
+        let mut bundle = system.clone();
         bundle.retain(|root| !before.contains(root) && !ours.contains(root));
         bundle.extend_from_slice(ours);
         let text = pem::encode_certificates;
-        self.replace(BUNDLE_FILE, text(&bundle).as_bytes(), 0o644)?;
+        let is_changed = self.replace(BUNDLE_FILE, text(&bundle).as_bytes(), 0o644)?;
         self.replace(JAVA_STORE_FILE, &jks::encode(&bundle), 0o644)?;
-        self.replace(CA_FILE, text(ours).as_bytes(), 0o644)
+        self.replace(CA_FILE, text(ours).as_bytes(), 0o644)?;
+        Ok(if is_changed {
+            roots::system_roots()
+        } else {
+            system
+        })
     }
 
-    fn replace(&self, name: &str, content: &[u8], mode: u32) -> Result<(), TlsError> {
+    /// Returns whether the file had other content.
+    fn replace(&self, name: &str, content: &[u8], mode: u32) -> Result<bool, TlsError> {
         let path = self.dir.join(name);
         if fs::read(&path).is_ok_and(|present| present == content) {
-            return Ok(());
+            return Ok(false);
         }
         let write = || -> io::Result<()> {
             let mut file = NamedTempFile::new_in(self.dir)?;
@@ -87,6 +99,7 @@ impl<'a> LockedStateDir<'a> {
             file.persist(&path)?;
             self.handle.sync_all()
         };
-        write().map_err(|why| TlsError::file(&path, format!("cannot write: {why}")))
+        write().map_err(|why| TlsError::file(&path, format!("cannot write: {why}")))?;
+        Ok(true)
     }
 }

@@ -9,6 +9,7 @@ use rustls::{ClientConfig, RootCertStore};
 use super::verifier::CaFileVerifier;
 use crate::net::tls::TlsError;
 
+#[derive(Clone)]
 pub struct TrustRoots {
     roots: Arc<RootCertStore>,
     ours: RootCertStore,
@@ -18,11 +19,14 @@ impl TrustRoots {
     /// Leaves out `ours`, which may be installed system-wide or be in the file that SSL_CERT_FILE
     /// names. Otherwise the CA's key would be enough to pose as an origin and collect its secret.
     pub fn system(ours: &[CertificateDer<'static>]) -> Self {
-        let trust = Self::new(system_roots(), ours);
-        if trust.roots.is_empty() {
+        Self::new(system_roots(), ours).warn_if_empty()
+    }
+
+    pub fn warn_if_empty(self) -> Self {
+        if self.roots.is_empty() {
             tracing::warn!("found no system root certificates; install them or set SSL_CERT_FILE");
         }
-        trust
+        self
     }
 
     pub(in crate::net::tls) fn new(

@@ -1,3 +1,5 @@
+//! Tests of finding the hosts that a model call names.
+
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use http::HeaderMap;

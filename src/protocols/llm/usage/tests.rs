@@ -1,3 +1,5 @@
+//! Tests of bounding and reading the cost of a model call.
+
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use proptest::prelude::*;

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
-use super::login::Greeting;
+use super::login::StartupResponse;
 use super::server::{DatabaseServer, ServerConnection};
 
 use crate::common::Refusal;
@@ -41,7 +41,7 @@ impl PostgresSessions {
         client: &ClientConnection,
         connection: &ServerConnection,
 
-        greeting: &mut Greeting,
+        greeting: &mut StartupResponse,
     ) -> Result<Option<KeyRegistration>, Refusal> {
         let Some((server_key, at)) = greeting.key.take() else {
             return Ok(None);

@@ -37,7 +37,7 @@ pub enum LoginError {
 
 /// What the server sends from its AuthenticationOk to its first ReadyForQuery or error.
 #[derive(Default)]
-pub struct Greeting {
+pub struct StartupResponse {
     /// Not yet masked, and with zeros in place of the server's cancel key.
     pub bytes: Vec<u8>,
     /// The server's key, and the position in `bytes` of the four bytes that stand for its secret.
@@ -50,7 +50,7 @@ pub async fn log_in(
     startup: &[u8],
     password: &Secret,
     certificate: Option<&[u8]>,
-) -> Result<Greeting, LoginError> {
+) -> Result<StartupResponse, LoginError> {
     stream.send(startup).await?;
     match authentication(stream).await? {
         // `trust` or `cert`. TLS has shown who the server is, and the password stays unused.
@@ -58,7 +58,7 @@ pub async fn log_in(
         (message::AUTH_SASL, offered) => scram(stream, &offered, password, certificate).await?,
         _ => return Err(LoginError::NoScram),
     }
-    let mut greeting = Greeting::default();
+    let mut greeting = StartupResponse::default();
     while greeting.bytes.len() < MAX_GREETING {
         let (tag, mut body) = stream.receive().await?;
         match tag {

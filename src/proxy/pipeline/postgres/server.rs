@@ -8,7 +8,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::timeout;
 
 use super::connection::MessageStream;
-use super::login::{self, Greeting, LoginError};
+use super::login::{self, LoginError, StartupResponse};
 use super::statements::StatementLog;
 use crate::common::Refusal;
 use crate::net::stream::BoxedStream;
@@ -101,7 +101,7 @@ impl DatabaseServer {
     async fn log_in(
         &self,
         settings: &[(String, Vec<u8>)],
-    ) -> Result<(MessageStream, Greeting), Refusal> {
+    ) -> Result<(MessageStream, StartupResponse), Refusal> {
         let DatabaseLogin { user, password, .. } = &self.login;
         let (mut stream, certificate) = self.connect().await?;
         let own = [
@@ -186,7 +186,7 @@ impl ServerConnection {
     pub async fn open(
         server: Arc<DatabaseServer>,
         settings: &[(String, Vec<u8>)],
-    ) -> Result<(Self, Greeting), Refusal> {
+    ) -> Result<(Self, StartupResponse), Refusal> {
         let (stream, greeting) = server.with_timeout(server.log_in(settings)).await?;
         let connection = Self {
             server,

@@ -168,6 +168,10 @@ impl MountPlan {
     /// Masks the files that this user may read and others may not: for root, keys and passwords.
     fn mask_private(&mut self, folder: &Path) {
         for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+            // Most of /etc is symlinks, which have no mode of their own.
+            if entry.file_type().is_ok_and(|kind| kind.is_symlink()) {
+                continue;
+            }
             let Ok(kind) = entry.metadata() else { continue };
             if kind.mode() & 0o004 == 0 {
                 if access(entry.path(), Access::READ_OK).is_ok() {

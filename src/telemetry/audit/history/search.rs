@@ -26,7 +26,7 @@ pub struct Position {
 }
 
 #[derive(Default)]
-pub struct Searched {
+pub struct SearchOutcome {
     /// Set if the search stopped before the oldest record.
     pub next: Option<Position>,
     /// A sentence for each part of the log that was not searched, or was damaged.
@@ -48,7 +48,7 @@ struct Search<'a> {
     /// The responses of the blocks that were last looked at for one.
     responses: Option<((usize, u64), HashMap<String, ParsedRecord>)>,
     damaged: Vec<(String, usize)>,
-    result: Searched,
+    result: SearchOutcome,
 }
 
 impl History {
@@ -59,7 +59,7 @@ impl History {
         before: Option<&Position>,
         deadline: Instant,
         visit: Visitor,
-    ) -> io::Result<Searched> {
+    ) -> io::Result<SearchOutcome> {
         let (mut before, mut unreadable_lines, mut has_enough) = (before.cloned(), 0, false);
         loop {
             let mut searched = self.search_one_turn(filter, before.as_ref(), &mut |record| {
@@ -81,8 +81,8 @@ impl History {
         filter: &RecordFilter,
         before: Option<&Position>,
         visit: Visitor,
-    ) -> io::Result<Searched> {
-        let (mut indexes, mut result) = (self.indexes.lock(), Searched::default());
+    ) -> io::Result<SearchOutcome> {
+        let (mut indexes, mut result) = (self.indexes.lock(), SearchOutcome::default());
         let files = self.update(&mut indexes, &mut result.gaps)?;
         let finder = |text| Finder::new(&block::spelling(text)).into_owned();
         let labels = filter.labels.iter().map(|(_, value)| value.as_str());

@@ -35,6 +35,7 @@ const MAX_QUEUED: usize = 4 * 1024 * 1024;
 const RECORD_OVERHEAD: u64 = 512;
 /// The same, for a record that has no `response`.
 const CHAIN_OVERHEAD: u64 = 128;
+const QUICK_SUCCESSION: Duration = Duration::from_millis(5);
 /// How long shutdown waits for the last sync.
 const FINAL_SYNC_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -45,7 +46,8 @@ pub struct AuditLog(Arc<LogState>);
 struct LogState {
     queue: Mutex<RecordQueue>,
     queued: Notify,
-    batch_room: BatchRoom,
+    last_batched: Mutex<Option<Instant>>,
+    batch_quota: BatchQuota,
     healthy: AtomicBool,
     refusal_limiter: Mutex<refusal_limiter::RefusalLimiter>,
     quota: Mutex<disk_quota::DiskQuota>,
@@ -54,13 +56,13 @@ struct LogState {
 }
 
 /// The part of the queue that `commit_all` may fill, so that it cannot crowd out other records.
-struct BatchRoom(Semaphore);
+struct BatchQuota(Semaphore);
 
-impl BatchRoom {
+impl BatchQuota {
     const BYTES: usize = MAX_QUEUED / 4;
 }
 
-impl Default for BatchRoom {
+impl Default for BatchQuota {
     fn default() -> Self {
         Self(Semaphore::new(Self::BYTES))
     }
@@ -124,8 +126,8 @@ impl AuditLog {
         let Some((last, others)) = records.split_last() else {
             return Ok(());
         };
-        let size = size.min(BatchRoom::BYTES) as u32;
-        let _room = self.0.batch_room.0.acquire_many(size).await;
+        let size = size.min(BatchQuota::BYTES) as u32;
+        let _permit = self.0.batch_quota.0.acquire_many(size).await;
         let (waiter, written) = oneshot::channel();
         let length = {
             let mut queue = self.0.queue.lock();
@@ -179,13 +181,19 @@ impl AuditLog {
 
     /// Records something that has already happened. It waits in memory if the log is down.
     pub fn record(&self, event: &str, fields: &impl RecordFields) {
-        self.record_batched(event, fields);
+        self.0.push(event, fields, None);
         self.0.queued.notify_one();
     }
 
-    /// Like `record`, but the write waits for another record or a `flush`.
+    /// Like `record`. While they come in quick succession, each goes out with the next write or
+    /// `flush`.
     pub fn record_batched(&self, event: &str, fields: &impl RecordFields) {
         self.0.push(event, fields, None);
+        let now = Instant::now();
+        let last = self.0.last_batched.lock().replace(now);
+        if last.is_none_or(|last| now.duration_since(last) > QUICK_SUCCESSION) {
+            self.0.queued.notify_one();
+        }
     }
 
     pub fn flush(&self) {

@@ -1,6 +1,6 @@
 //! The task that chains queued records and hands them to the operating system.
 //!
-//! Every call that touches the disk runs on a blocking thread, since a frozen disk never returns it.
+//! It makes no call that touches the disk itself, since a frozen disk never returns one.
 
 use std::io;
 use std::mem;
@@ -15,6 +15,7 @@ use super::queue::{QueuedRecord, RecordQueue};
 use super::rotation::Rotation;
 use super::sink::LogSink;
 use crate::common::Refusal;
+use crate::common::runtime::inline_io;
 use crate::telemetry::audit::chain::{ChainHead, CheckpointReason, MAX_UNSIGNED};
 use crate::telemetry::audit::keys::SigningKey;
 
@@ -244,21 +245,21 @@ impl LogWriter {
         written
     }
 
-    /// Runs `job` on a blocking thread. If it takes too long, the waiters of `entries` and of the
+    /// Runs `job` outside this task. If it takes too long, the waiters of `entries` and of the
     /// queue are refused.
     async fn run_blocking<T: Send + 'static>(
         &self,
         entries: &mut [QueuedRecord],
         job: impl FnOnce() -> T + Send + 'static,
     ) -> io::Result<T> {
-        let mut job = tokio::task::spawn_blocking(job);
+        let mut job = inline_io::spawn(job);
         if let Ok(done) = tokio::time::timeout(WRITE_TIMEOUT, &mut job).await {
-            return Ok(done?);
+            return done.map_err(io::Error::other);
         }
         self.refuse_waiters(entries);
         let done = job.await;
         self.shared.queue.lock().stuck = false;
-        Ok(done?)
+        done.map_err(io::Error::other)
     }
 
     fn refuse_waiters(&self, entries: &mut [QueuedRecord]) {
