@@ -1,4 +1,4 @@
-"""Measures Keystile beside nginx, HAProxy and Squid, and as its policy grows.
+"""Measures Keystile beside nono, nginx, HAProxy and Squid, and as its policy grows.
 
 KEYSTILE_BIN names the binary; the default is target/release/keystile. The exit status is 0 if every
 target is met, 1 if one is missed, and 2 if something could not be measured.
@@ -30,7 +30,8 @@ def main() -> int:
         results.write(args.json)
     if args.chart:
         args.chart.write_text(chart.render(results))
-    for row in results.misses():
+    misses = [] if args.quick else results.misses()
+    for row in misses:
         print(f"missed: {row.title}", file=sys.stderr)
     for failure in results.failures:
         print(f"not measured: {failure}", file=sys.stderr)
@@ -39,7 +40,7 @@ def main() -> int:
     if args.update_docs:
         PAGE.write_text(tables.fill_in(PAGE.read_text(), results))
         PAGE.with_suffix(".svg").write_text(chart.render(results))
-    return 1 if results.misses() else 0
+    return 1 if misses else 0
 
 
 def arguments() -> argparse.Namespace:
@@ -47,13 +48,17 @@ def arguments() -> argparse.Namespace:
     add = parser.add_argument
     for flag, names in (("--workloads", list(WORKLOADS)), ("--peers", list(peers.OTHERS))):
         add(flag, nargs="*", choices=names, default=names, metavar="NAME", help=", ".join(names))
+    add("--skip", nargs="*", choices=WORKLOADS, default=[], metavar="NAME", help="workloads")
     add("--runs", type=int, default=3, help="runs of each measurement (default: %(default)s)")
     add("--duration", type=float, default=1.5, help="seconds in a run (default: %(default)s)")
     add("--json", type=Path, metavar="FILE", help="write the result of every run")
     add("--chart", type=Path, metavar="FILE", help="draw the comparison as SVG")
     add("--load", type=Path, metavar="FILE", help="measure nothing: report what --json wrote")
     add("--update-docs", action="store_true", help="put tables and chart in docs/performance.md")
+    add("--quick", action="store_true", help="small sizes, load from curl, and no targets")
     args = parser.parse_args()
+    if args.quick and args.update_docs:
+        parser.error("a --quick run gives no figures for the docs")
     if args.runs < 1 or not 0 < args.duration <= 60:
         parser.error("--runs must be at least 1, and --duration above 0 and at most 60")
     return args
@@ -66,9 +71,10 @@ def measure(args: argparse.Namespace) -> Results:
     names = [peers.KEYSTILE, *(name for name in peers.OTHERS if name in args.peers)]
     results = Results(machine.hardware(), machine.versions(binary, names), args.runs, args.duration)
     disturbance = machine.Disturbance()
-    with open_testbed(Settings(binary, names, args.runs, args.duration)) as testbed:
+    settings = Settings(binary, names, args.runs, args.duration, args.quick)
+    with open_testbed(settings) as testbed:
         proof.check(testbed)
-        for name in args.workloads:
+        for name in (name for name in args.workloads if name not in args.skip):
             began = time.monotonic()
             try:
                 results.rows += WORKLOADS[name](testbed)

@@ -2,6 +2,7 @@
 
 POST /upload/CRC                200 if the body has that CRC-32
 GET /events/STREAMS/EVENTS      once STREAMS requests wait, sends each EVENTS timed events
+POST /v1/messages               reads the body, and answers with a usage report
 GET /ready                      200
 """
 
@@ -19,6 +20,7 @@ from . import LOOPBACK, MIB, SECRET
 
 # The interval between two events of one stream.
 EVENT_SECONDS = 0.5
+MESSAGE = b'{"type":"message","content":[],"usage":{"input_tokens":250000,"output_tokens":9}}'
 
 
 class Audience:
@@ -81,6 +83,9 @@ class Handler(BaseHTTPRequestHandler):
             case ["upload", crc]:
                 found = checksum(self.rfile, int(self.headers["Content-Length"]))
                 self.answer(200 if found == int(crc) else 422)
+            case ["v1", "messages"]:
+                self.rfile.read(int(self.headers["Content-Length"]))
+                self.answer(200, MESSAGE)
             case ["events", streams, events]:
                 self.send_response_only(200)
                 self.send_header("Content-Type", "text/event-stream")
@@ -93,10 +98,13 @@ class Handler(BaseHTTPRequestHandler):
 
     do_POST = do_GET
 
-    def answer(self, status: int) -> None:
+    def answer(self, status: int, json: bytes = b"") -> None:
         self.send_response_only(status)
-        self.send_header("Content-Length", "0")
+        self.send_header("Content-Length", str(len(json)))
+        if json:
+            self.send_header("Content-Type", "application/json")
         self.end_headers()
+        self.wfile.write(json)
 
 
 class Origin(ThreadingHTTPServer):
@@ -107,14 +115,14 @@ class Origin(ThreadingHTTPServer):
         self.socket.bind(self.server_address)
 
 
-def main(port: str, leaf: str) -> None:
+def listen(handler: type[BaseHTTPRequestHandler], port: str, leaf: str) -> None:
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(leaf)
     tls.num_tickets = 0
-    origin = Origin((LOOPBACK, int(port)), Handler)
+    origin = Origin((LOOPBACK, int(port)), handler)
     origin.socket = tls.wrap_socket(origin.socket, server_side=True, do_handshake_on_connect=False)
     origin.serve_forever()
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    listen(Handler, *sys.argv[1:])

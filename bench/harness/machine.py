@@ -22,7 +22,8 @@ def hardware() -> str:
 def versions(binary: Path, peers: list[str]) -> dict[str, str]:
     found = {}
     for name in peers:
-        command = [str(binary), "--version"] if name == "keystile" else [name, "-v"]
+        own = {"keystile": [str(binary), "--version"], "nono": ["nono", "--version"]}
+        command = own.get(name, [name, "-v"])
         said = subprocess.check_output(command, stderr=subprocess.STDOUT, text=True)
         if not (number := re.search(r"\d+(\.\d+)+", said)):
             raise Failure(f"{name} did not give its version")

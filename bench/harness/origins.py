@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 from . import KIB, MIB, ROOT, SECRET
@@ -35,31 +36,43 @@ BODIES = {
 
 @dataclass(frozen=True)
 class Origins:
-    """The origins' ports."""
+    """The origins' ports, and the folders that workloads fill."""
 
     files: int
     files_over_http2: int
     # See live_origin.py.
     live: int
+    # These two are public, as registries and forges mostly are.
+    registry: int
+    git: int
+    packages: Path
+    repositories: Path
 
 
 @contextmanager
 def start_origins(folder: Path, leaf: Path) -> Iterator[Origins]:
-    ports = Origins(next(PORTS), next(PORTS), next(PORTS))
-    (folder / "files/gzip").mkdir(parents=True)
+    a, b, c, d, e = islice(PORTS, 5)
+    ports = Origins(a, b, c, d, e, folder / "packages", folder / "repositories")
+    for made in (folder / "files/gzip", folder / "live", ports.packages, ports.repositories):
+        made.mkdir(parents=True)
     for path, body in BODIES.items():
         if path.startswith("/gzip/"):
             path, body = f"{path}.gz", gzip.compress(body)
         (folder / f"files{path}").write_bytes(body)
-    values = {"port": ports.files, "http2_port": ports.files_over_http2}
+    values = {"port": ports.files, "http2_port": ports.files_over_http2, "registry": ports.registry}
     files = nginx("origin.conf", folder, leaf=leaf, secret=SECRET, **values)
-    live = Command(
-        [sys.executable, "-B", "-m", "harness.live_origin", ports.live, leaf],
-        {"PYTHONPATH": str(ROOT / "bench"), "OPENSSL_CONF": str(ROOT / "bench/conf/openssl.cnf")},
-    )
-    (folder / "live").mkdir()
+
+    def python(module: str, port: int) -> Command:
+        env = {
+            "PYTHONPATH": str(ROOT / "bench"),
+            "OPENSSL_CONF": str(ROOT / "bench/conf/openssl.cnf"),
+            "GIT_PROJECT_ROOT": str(ports.repositories),
+        }
+        return Command([sys.executable, "-B", "-m", f"harness.{module}", port, leaf], env)
+
     with (
         serve(files, ports.files, LOAD_CORE, folder),
-        serve(live, ports.live, LOAD_CORE, folder / "live"),
+        serve(python("live_origin", ports.live), ports.live, LOAD_CORE, folder / "live"),
+        serve(python("git_origin", ports.git), ports.git, LOAD_CORE, ports.repositories),
     ):
         yield ports

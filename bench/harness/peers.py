@@ -1,4 +1,4 @@
-"""The proxies. Each has one thread, verifies the origin, adds the secret and logs every request."""
+"""The proxies. Each verifies the origin and adds the secret. All but nono log every request."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -10,7 +10,10 @@ from .certificates import Authority
 from .server import Command, configure, nginx
 
 KEYSTILE = "keystile"
-OTHERS = ("nginx", "haproxy", "squid")
+OTHERS = ("nono", "nginx", "haproxy", "squid")
+# nono closes each connection after one request.
+KEEPING_ALIVE = (KEYSTILE, "nginx", "haproxy", "squid")
+NONO_OFFLINE = {"NONO_NO_UPDATE_CHECK": "1"}
 
 Json = dict[str, object]
 
@@ -30,7 +33,7 @@ class Job:
     env: Mapping[str, str] = field(default_factory=dict)
     state: Path | None = None
 
-    def service(self, host: str, allow: Sequence[str], **keys: object) -> Json:
+    def service(self, host: str, allow: Sequence[object], **keys: object) -> Json:
         upstream = {"address": f"{LOOPBACK}:{self.origin_port}", "ca_file": str(self.trust)}
         usual = {"hosts": f"{host}:{self.origin_port}", "secret": "key", "upstream": upstream}
         return usual | {"allow": allow, **keys}
@@ -67,6 +70,32 @@ def keystile(job: Job, instance: Instance) -> Command:
     }
     words = [instance.binary, "serve", *(f"{flag}={value}" for flag, value in flags.items())]
     return Command(words, {"KEY": SECRET, **job.env})
+
+
+def nono(job: Job, instance: Instance) -> Command:
+    paths = ["/small", "/large", "/ready", "/events/**"]
+    api = {
+        "upstream": f"https://{HOST}:{job.origin_port}",
+        "credential_key": "env://KEY",
+        "inject_header": "Authorization",
+        "credential_format": "Bearer {}",
+        "env_var": "API_KEY",
+        "tls_ca": str(job.trust),
+        "endpoint_rules": [{"method": "GET", "path": path} for path in paths],
+    }
+    profile = instance.folder / "nono.json"
+    network = {"custom_credentials": {"api": api}}
+    profile.write_text(json.dumps({"meta": {"name": "bench"}, "network": network}))
+    flags = {
+        "--port": instance.port,
+        "--profile": profile,
+        "--credential": "api",
+        "--max-connections": 0,
+        "--proxy-ca-cert": instance.authority.cert,
+        "--proxy-ca-key": instance.authority.key,
+    }
+    words = ["nono", "proxy", "--no-auth", *(f"{flag}={value}" for flag, value in flags.items())]
+    return Command(words, {"KEY": SECRET, "HOME": str(instance.folder), **NONO_OFFLINE})
 
 
 def nginx_peer(job: Job, instance: Instance) -> Command:
@@ -106,11 +135,12 @@ class Peer:
     command: Callable[[Job, Instance], Command]
     # A forward proxy, which takes CONNECT and mints certificates.
     intercepts: bool
-    log: str = "requests.log"
+    log: str | None = "requests.log"
 
 
 PEERS = {
     KEYSTILE: Peer(keystile, intercepts=True),
+    "nono": Peer(nono, intercepts=True, log=None),
     "nginx": Peer(nginx_peer, intercepts=False),
     "haproxy": Peer(haproxy, intercepts=False, log="output"),
     "squid": Peer(squid, intercepts=True),

@@ -31,6 +31,8 @@ class Server:
 
     pid: int
     folder: Path
+    # By `time.monotonic`.
+    started: float
 
     @cached_property
     def family(self) -> list[int]:
@@ -45,6 +47,10 @@ class Server:
     def resident(self) -> int:
         return self.bytes_of("Rss")
 
+    def peak_resident(self) -> int:
+        status = Path(f"/proc/{self.pid}/status").read_text()
+        return 1024 * int(re.findall(r"VmHWM:\s+(\d+) kB", status)[0])
+
     def private(self) -> int:
         """The resident bytes that no file backs."""
         return self.bytes_of("Anonymous")
@@ -57,7 +63,7 @@ class Server:
 @contextmanager
 def serve(command: Command, port: int, core: int, folder: Path) -> Iterator[Server]:
     """Runs `command` on one core, and waits until it listens on `port`."""
-    output = folder / "output"
+    output, started = folder / "output", time.monotonic()
     with output.open("wb") as sink:
         child = subprocess.Popen(
             ["taskset", "--cpu-list", str(core), *map(str, command.words)],
@@ -68,12 +74,12 @@ def serve(command: Command, port: int, core: int, folder: Path) -> Iterator[Serv
             stderr=sink,
         )
     try:
-        deadline = time.monotonic() + START_SECONDS
+        deadline = started + START_SECONDS
         while not listens(port):
             if child.poll() is not None or time.monotonic() > deadline:
                 raise Failure(f"{command.words[0]} did not start:\n{output.read_text()[-1500:]}")
-            time.sleep(0.01)
-        yield Server(child.pid, folder)
+            time.sleep(0.001)
+        yield Server(child.pid, folder, started)
     finally:
         child.terminate()
         try:

@@ -31,6 +31,11 @@ class Settings:
     peers: list[str]
     runs: int
     seconds: float
+    quick: bool
+
+    def scaled(self, size: int) -> int:
+        """A workload's size, which a quick run cuts to a fiftieth."""
+        return max(1, size // 50) if self.quick else size
 
 
 @dataclass(frozen=True)
@@ -85,7 +90,7 @@ class Testbed:
         for _ in range(self.settings.runs):
             with ExitStack() as stack:
                 proxies = {name: stack.enter_context(self.start(name, job)) for name in samples}
-                for name, proxy in list(proxies.items()) * TURNS:
+                for name, proxy in list(proxies.items()) * self.settings.scaled(TURNS):
                     samples[name].append(measure(brief, proxy))
         return samples
 

@@ -5,7 +5,14 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from statistics import median
 
-NAMES = {"keystile": "Keystile", "nginx": "nginx", "haproxy": "HAProxy", "squid": "Squid", "pgbouncer": "PgBouncer"}
+NAMES = {
+    "keystile": "Keystile",
+    "nono": "nono",
+    "nginx": "nginx",
+    "haproxy": "HAProxy",
+    "squid": "Squid",
+    "pgbouncer": "PgBouncer",
+}
 
 Samples = dict[str, list[float]]
 
@@ -35,7 +42,7 @@ def beside_peers(
     title: str,
     samples: Samples,
     at_most: float | None = None,
-    of: tuple[str, ...] = ("nginx", "haproxy", "squid"),
+    of: tuple[str, ...] = ("nono", "nginx", "haproxy", "squid"),
     charted: bool = True,
 ) -> Row:
     """Scores Keystile against the best of the peers in `of` that ran."""
@@ -47,6 +54,16 @@ def beside_peers(
     best = min(rivals, key=medians.__getitem__)
     score = median(ratios(samples["keystile"], samples[best]))
     return Row("peers", title, samples, score, best, at_most, charted=charted)
+
+
+def rate_beside_peers(title: str, samples: Samples, at_least: float, of: tuple[str, ...]) -> Row:
+    """The same for a figure of which more is better."""
+    rivals = [name for name in of if name in samples]
+    if not rivals:
+        return Row("peers", title, samples)
+    best = max(rivals, key=lambda name: median(samples[name]))
+    score = median(ratios(samples["keystile"], samples[best]))
+    return Row("peers", title, samples, score, best, at_least=at_least)
 
 
 def growing(table: str, title: str, samples: Samples, at_most: float) -> Row:

@@ -9,10 +9,9 @@ import shutil
 import subprocess
 from pathlib import Path
 
+from harness.command import execute
 from harness.testbed import Testbed
 from report.results import Row, alone
-
-from .commands import seconds_for
 
 RECORDS = 1_000_000
 REQUEST = (
@@ -26,15 +25,15 @@ REQUEST = (
 def verify_and_replay(testbed: Testbed) -> list[Row]:
     folder = testbed.folder / "audit"
     folder.mkdir()
-    write_log(folder)
+    write_log(folder, testbed.settings.scaled(RECORDS))
     command = [testbed.settings.binary, "audit", "verify", "--state-dir", folder]
-    runs = [seconds_for(command, folder) for _ in range(testbed.settings.runs)]
+    runs = [execute(command, folder).seconds for _ in range(testbed.settings.runs)]
     # A tenth of the requests would change.
     api = {"hosts": "api.corp.example", "allow": "GET /v1/**", "deny": "GET /v1/items/*7"}
     policy = {"services": {"api": api}, "roles": {"coder": {"services": "api"}}}
     (folder / "candidate.yaml").write_text(json.dumps(policy))
     command = [testbed.settings.binary, "replay", "audit.jsonl", "--policy=candidate.yaml"]
-    replays = [seconds_for(command, folder, status=1) for _ in range(testbed.settings.runs)]
+    replays = [execute(command, folder, status=1).seconds for _ in range(testbed.settings.runs)]
     shutil.rmtree(folder)
     return [
         alone("`audit verify` of a million records, s", runs, at_most=5),
@@ -42,7 +41,7 @@ def verify_and_replay(testbed: Testbed) -> list[Row]:
     ]
 
 
-def write_log(folder: Path) -> None:
+def write_log(folder: Path, records: int) -> None:
     def openssl(words: str) -> bytes:
         return subprocess.check_output(["openssl", *words.split()], cwd=folder)
 
@@ -51,11 +50,11 @@ def write_log(folder: Path) -> None:
     key = openssl("pkey -in audit.key -pubout -outform DER")[-32:-24].hex()
     digest = bytes(32)
     with (folder / "audit.jsonl").open("wb") as log:
-        for seq in range(1, RECORDS + 1):
+        for seq in range(1, records + 1):
             line = b'{"v":1,"instance":"%016x","seq":%d,' % (1, seq)
             line += b'"time":"2030-01-01T00:00:00.000Z",'
-            if seq % 1000 == 1 or seq == RECORDS:
-                reason = {1: "start", RECORDS: "stop"}.get(seq, "interval")
+            if seq % 1000 == 1 or seq == records:
+                reason = {1: "start", records: "stop"}.get(seq, "interval")
                 line += f'"event":"checkpoint","reason":"{reason}","key":"{key}",'.encode()
                 line += f'"prev":"{digest.hex()}"'.encode()
                 (folder / "message").write_bytes(line)

@@ -5,7 +5,7 @@ from functools import partial
 
 from harness import GIB, MIB, ROOT
 from harness.client import Connection
-from harness.oha import Load
+from harness.load import Load
 from harness.origins import BODIES
 from harness.peers import KEYSTILE
 from harness.testbed import Proxy, Testbed
@@ -25,30 +25,32 @@ def downloads(testbed: Testbed) -> list[Row]:
         return seconds_per_gib(testbed, proxy, load, len(body))
 
     samples = testbed.in_turns(testbed.job(), measure)
-    return [beside_peers("CPU per GiB downloaded, s", samples, 0.7, ("haproxy",))]
+    return [beside_peers("CPU per GiB downloaded, s", samples, 0.95, ("nono", "nginx", "haproxy"))]
 
 
 def uploads(testbed: Testbed) -> list[Row]:
-    """Leaves out Squid, which aborted most of these transfers."""
+    """Leaves out Squid, which aborted most of these transfers, and nono."""
     load, job = upload(testbed), testbed.job(testbed.origins.live)
-    samples = testbed.in_turns(job, partial(upload_cost, load=load), (KEYSTILE, "nginx", "haproxy"))
+    among = (KEYSTILE, "nginx", "haproxy")
+    samples = testbed.in_turns(job, partial(upload_cost, load=load), among)
     return [beside_peers("CPU per GiB uploaded, s", samples)]
 
 
 def upload(testbed: Testbed) -> Load:
     """Uploads source code, as agents mostly do. It has many near misses for the leak guard."""
+    size = testbed.settings.scaled(UPLOAD_BYTES)
     text = b"".join(path.read_bytes() for path in sorted(ROOT.glob("src/proxy/**/*.rs")))
-    body = (text * (UPLOAD_BYTES // len(text) + 1))[:UPLOAD_BYTES]
+    body = (text * (size // len(text) + 1))[:size]
     file = testbed.folder / "upload"
     file.write_bytes(body)
-    return Load(f"/upload/{zlib.crc32(body)}", 0, CONNECTIONS, ["-m", "POST", "-D", str(file)])
+    return Load(f"/upload/{zlib.crc32(body)}", 0, CONNECTIONS, upload=file)
 
 
 def upload_cost(testbed: Testbed, proxy: Proxy, load: Load) -> float:
     with Connection(proxy.route) as connection:
         connection.expect("/ready", b"")
-    return seconds_per_gib(testbed, proxy, load, UPLOAD_BYTES)
+    return seconds_per_gib(testbed, proxy, load, testbed.settings.scaled(UPLOAD_BYTES))
 
 
 def seconds_per_gib(testbed: Testbed, proxy: Proxy, load: Load, size: int) -> float:
-    return proxy.cost(lambda: load.run(proxy.route, testbed.settings.seconds) * size / GIB)
+    return proxy.cost(lambda: load.run(testbed.settings, proxy.route) * size / GIB)

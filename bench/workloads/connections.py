@@ -9,7 +9,7 @@ from dataclasses import replace
 from harness import DOMAIN, HOST
 from harness.client import Route
 from harness.pairs import Call
-from harness.peers import PEERS
+from harness.peers import KEYSTILE
 from harness.testbed import Proxy, Testbed
 from report.results import Row, beside_peers
 
@@ -30,7 +30,7 @@ def new_hosts(testbed: Testbed) -> list[Row]:
     """Each connection needs a certificate minted, and a connection of its own to the origin."""
     hosts = [f"host{n}.{DOMAIN}" for n in range(MOST)]
     job = replace(testbed.job(), hosts=hosts)
-    minting = [name for name, peer in PEERS.items() if peer.intercepts]
+    minting = (KEYSTILE, "squid")
     samples = testbed.each_peer(job, lambda proxy: cost(testbed, proxy, iter(hosts)), minting)
     return [beside_peers("CPU per connection to a new host, µs", samples)]
 

@@ -64,13 +64,15 @@ def streams(testbed: Testbed) -> list[Row]:
     job = testbed.job(testbed.origins.live)
     peers = once.each_peer(job, lambda proxy: listen(testbed, proxy.route, proxy))
 
-    def row(title: str, part: str, charted: bool) -> Row:
+    def row(title: str, part: str, charted: bool, at_most: float | None = None) -> Row:
         floor = median(getattr(run, part) for run in direct)
         added = {name: [getattr(r, part) - floor for r in runs] for name, [runs] in peers.items()}
+        if at_most:
+            return beside_peers(title, added, at_most, ("nginx",), charted)
         return beside_peers(title, added, charted=charted)
 
     return [
-        row("Delay added to an event, median, µs", "median", True),
+        row("Delay added to an event, median, µs", "median", True, at_most=1),
         row("Delay added to an event, 99th percentile, µs", "slow", False),
         row("CPU per event, µs", "cpu", True),
     ]
@@ -79,26 +81,26 @@ def streams(testbed: Testbed) -> list[Row]:
 def listen(testbed: Testbed, route: Route, proxy: Proxy | None) -> list[Run]:
     cpu = proxy.server.cpu if proxy else lambda: 0.0
     each = math.ceil(testbed.settings.seconds / EVENT_SECONDS)
-    runs = []
+    count, runs = testbed.settings.scaled(STREAMS), []
     # The first event of each stream may arrive with the headers, and is not counted.
-    with subscribe(route, 1 + each * testbed.settings.runs) as selector:
+    with subscribe(route, count, 1 + each * testbed.settings.runs) as selector:
         arrivals = arriving(selector)
-        list(islice(arrivals, STREAMS))
+        list(islice(arrivals, count))
         for _ in range(testbed.settings.runs):
             before = cpu()
-            delays = list(islice(arrivals, STREAMS * each))
+            delays = list(islice(arrivals, count * each))
             spent = 1e6 * (cpu() - before) / len(delays)
             runs.append(Run(median(delays), quantiles(delays, n=100)[-1], spent))
     return runs
 
 
 @contextmanager
-def subscribe(route: Route, events: int) -> Iterator[selectors.BaseSelector]:
+def subscribe(route: Route, count: int, events: int) -> Iterator[selectors.BaseSelector]:
     with ExitStack() as stack:
         selector = stack.enter_context(selectors.DefaultSelector())
-        for _ in range(STREAMS):
+        for _ in range(count):
             connection = stack.enter_context(Connection(route))
-            connection.send(f"/events/{STREAMS}/{events}")
+            connection.send(f"/events/{count}/{events}")
             connection.socket.setblocking(False)
             selector.register(connection.socket, selectors.EVENT_READ, Stream(connection.socket))
         yield selector

@@ -19,10 +19,14 @@ AT_MOST = 1.1
 OPERATORS = 10
 
 
+def sizes(testbed: Testbed, few: int, *larger: int) -> list[int]:
+    return [few, *map(testbed.settings.scaled, larger)]
+
+
 def rules(testbed: Testbed) -> list[Row]:
     rows = []
     for name, shape in SHAPES.items():
-        sides = {f"{size:,}": shape(testbed.job(), size) for size in (FEW, MANY)}
+        sides = {f"{size:,}": shape(testbed.job(), size) for size in sizes(testbed, FEW, MANY)}
         rows.append(per_request(testbed, name, sides))
         if shape is many_roles:
             rows.append(per_connection(testbed, name, sides))
@@ -30,7 +34,7 @@ def rules(testbed: Testbed) -> list[Row]:
 
 
 def sandboxes(testbed: Testbed) -> list[Row]:
-    sides = {f"{size:,}": with_sandboxes(testbed, size) for size in (FEW, MANY)}
+    sides = {f"{size:,}": with_sandboxes(testbed, size) for size in sizes(testbed, FEW, MANY)}
     return [measure(testbed, "live sandboxes", sides) for measure in (per_request, per_connection)]
 
 
@@ -38,7 +42,9 @@ def loading(testbed: Testbed) -> list[Row]:
     """From the start of the process to its first response."""
     rows = []
     for name, shape in SHAPES.items():
-        sides = {f"{size:,}": shape(testbed.job(), size) for size in (FEW, SOME, MANY)}
+        sides = {
+            f"{size:,}": shape(testbed.job(), size) for size in sizes(testbed, FEW, SOME, MANY)
+        }
         cpu: Samples = {size: [] for size in sides}
         memory: Samples = {size: [] for size in sides}
         for _ in range(testbed.settings.runs):

@@ -12,7 +12,7 @@ from harness.peers import KEYSTILE
 from harness.testbed import Testbed
 from report.results import Row, alone
 
-from .requests import HTTP1, microseconds
+from .requests import HTTP1, request_cost
 
 REQUESTS, REQUESTS_PER_FILE, SANDBOXES = 5_000_000, 250_000, 2000
 PER_SECOND = 50
@@ -28,10 +28,10 @@ EXCHANGE = (
 )
 
 
-def write_rotated_logs(folder: Path) -> None:
+def write_rotated_logs(folder: Path, requests: int) -> None:
     """They end now, and the sandboxes take turns, so that each is spread over all of them."""
-    start = datetime.now(UTC) - timedelta(seconds=REQUESTS / PER_SECOND)
-    for first in range(0, REQUESTS, REQUESTS_PER_FILE):
+    start = datetime.now(UTC) - timedelta(seconds=requests / PER_SECOND)
+    for first in range(0, requests, REQUESTS_PER_FILE):
         with (folder / f"requests.log.{first}").open("w") as log:
             for second in range(first // PER_SECOND, (first + REQUESTS_PER_FILE) // PER_SECOND):
                 stamp = (start + timedelta(seconds=second)).strftime("%Y-%m-%dT%H:%M:%S.000Z")
@@ -42,7 +42,8 @@ def write_rotated_logs(folder: Path) -> None:
 def search(testbed: Testbed) -> list[Row]:
     logs = testbed.folder / "history"
     logs.mkdir()
-    write_rotated_logs(logs)
+    requests = max(REQUESTS_PER_FILE, testbed.settings.scaled(REQUESTS))
+    write_rotated_logs(logs, requests)
     with testbed.start(KEYSTILE, testbed.job()) as proxy:
         folder = proxy.server.folder
 
@@ -53,13 +54,13 @@ def search(testbed: Testbed) -> list[Row]:
             with urllib.request.urlopen(request) as response:
                 return len(json.load(response)["items"])
 
-        per_request = microseconds(testbed, proxy, HTTP1) / 1e6
+        per_request = request_cost(testbed, proxy, HTTP1).microseconds / 1e6
         count("limit=1")
         before = proxy.server.cpu()
         for log in logs.iterdir():
             shutil.move(log, folder)
         count("limit=1")
-        per_indexed = (proxy.server.cpu() - before) / REQUESTS
+        per_indexed = (proxy.server.cpu() - before) / requests
         times = []
         for number in range(3 * testbed.settings.runs):
             began = time.perf_counter()

@@ -7,6 +7,7 @@ from dataclasses import replace
 from harness import KIB, MIB
 from harness.origins import BODIES
 from harness.pairs import Call
+from harness.peers import KEEPING_ALIVE
 from harness.testbed import Proxy, Testbed
 from report.results import Row, beside_peers
 
@@ -30,25 +31,25 @@ def at_rest(testbed: Testbed) -> list[Row]:
 
 
 def idle_connections(testbed: Testbed) -> list[Row]:
+    count = testbed.settings.scaled(IDLE_CONNECTIONS)
+
     def measure(proxy: Proxy) -> float:
         rest(proxy)
         before = proxy.server.resident()
         with ExitStack() as stack:
-            idle = [
-                stack.enter_context(Call().connect(proxy.route)) for _ in range(IDLE_CONNECTIONS)
-            ]
+            idle = [stack.enter_context(Call().connect(proxy.route)) for _ in range(count)]
             time.sleep(SETTLE_SECONDS)
             grown = proxy.server.resident() - before
             # A proxy that had dropped the connections would appear to use less memory.
             for connection in idle:
                 connection.send("/small")
                 connection.receive_quickly(BODIES["/small"])
-        return grown / IDLE_CONNECTIONS / KIB
+        return grown / count / KIB
 
     # It is slow to measure, and an average over all the connections already.
     once = replace(testbed, settings=replace(testbed.settings, runs=1))
-    samples = once.each_peer(testbed.job(), measure)
-    return [beside_peers("Memory per idle connection, KiB", samples, 1.3, ("haproxy",))]
+    samples = once.each_peer(testbed.job(), measure, KEEPING_ALIVE)
+    return [beside_peers("Memory per idle connection, KiB", samples, 0.8, ("haproxy",))]
 
 
 def rest(proxy: Proxy) -> None:

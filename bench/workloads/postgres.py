@@ -45,7 +45,7 @@ LOADS = [
 def transactions(testbed: Testbed) -> list[Row]:
     samples: list[dict[str, list[float]]] = [{KEYSTILE: [], PGBOUNCER: []} for _ in LOADS]
     # A turn is counted in transactions, and is long enough to dwarf its logins.
-    count = int(1000 * testbed.settings.seconds)
+    count, turns = int(1000 * testbed.settings.seconds), testbed.settings.scaled(TURNS)
     with database(testbed) as server_port:
         for _ in range(testbed.settings.runs):
             with ExitStack() as stack:
@@ -54,10 +54,10 @@ def transactions(testbed: Testbed) -> list[Row]:
                     PGBOUNCER: stack.enter_context(pgbouncer(testbed, server_port)),
                 }
                 for load, costs in zip(LOADS, samples, strict=True):
-                    for name, (proxy, port) in list(proxies.items()) * TURNS:
+                    for name, (proxy, port) in list(proxies.items()) * turns:
                         costs[name].append(cost(proxy, port, load, count))
                 log = (proxies[KEYSTILE][0].folder / "requests.log").read_text()
-                if log.count('"event":"statement"') < len(LOADS) * TURNS * count:
+                if log.count('"event":"statement"') < len(LOADS) * turns * count:
                     raise Failure("Keystile did not record the statements")
     rows = [
         beside_peers(load.title, costs, load.at_most, of=(PGBOUNCER,), charted=False)
@@ -93,7 +93,9 @@ def program(name: str) -> Path:
 def client(name: str, port: int, user: str, *flags: str) -> str:
     env = {"PGHOST": LOOPBACK, "PGPORT": str(port), "PGUSER": user, "PGDATABASE": user}
     env |= {"PGPASSWORD": SECRET, "PGSSLMODE": "require" if "--initialize" in flags else "disable"}
-    done = subprocess.run([program(name), *flags], env=env, capture_output=True, text=True, check=False)
+    done = subprocess.run(
+        [program(name), *flags], env=env, capture_output=True, text=True, check=False
+    )
     if done.returncode:
         raise Failure(f"{name} failed:\n{done.stderr[-1500:]}")
     return done.stdout
@@ -130,12 +132,17 @@ def database(testbed: Testbed) -> Iterator[int]:
     settings |= {"ssl": "on", "ssl_cert_file": leaf, "ssl_key_file": leaf}
     settings |= {"fsync": "off", "synchronous_commit": "off", "max_connections": 200}
     flags = [f"--{name}={value}" for name, value in settings.items()]
-    with serve(Command([*BECOME, program("postgres"), "-D", "data", *flags]), port, LOAD_CORE, folder):
+    with serve(
+        Command([*BECOME, program("postgres"), "-D", "data", *flags]), port, LOAD_CORE, folder
+    ):
         wait_until_ready(port)
-        setup = [f"create role bench login password '{SECRET}'", "create database bench owner bench"]
+        setup = [
+            f"create role bench login password '{SECRET}'",
+            "create database bench owner bench",
+        ]
         client("psql", port, "postgres", *(f"--command={command}" for command in setup))
         # A branch for each client would take long to fill, and ten keep them from queueing for one.
-        client("pgbench", port, "bench", "--initialize", "--scale=10")
+        client("pgbench", port, "bench", "--initialize", f"--scale={testbed.settings.scaled(10)}")
         yield port
     shutil.rmtree(folder)
 

@@ -22,7 +22,8 @@ def check(testbed: Testbed) -> None:
         with testbed.start(name, testbed.job()) as proxy:
             with Connection(proxy.route) as connection:
                 connection.expect("/small", BODIES["/small"])
-            wait_for_record(proxy, PEERS[name].log)
+            if log := PEERS[name].log:
+                wait_for_record(proxy, log)
             if name == KEYSTILE and status(proxy.route, "/private/file") != 403:
                 raise Failure("it ignores its rules")
         with testbed.start(

@@ -1,24 +1,40 @@
 """CPU for a request on a connection that is already open."""
 
 from collections.abc import Collection
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 from harness import SECRET, Failure
 from harness.client import Connection
-from harness.oha import Load
+from harness.load import Load
 from harness.origins import BODIES
 from harness.peers import KEYSTILE, PEERS, Job
 from harness.testbed import Proxy, Testbed
-from report.results import Row, Samples, beside_peers
+from report.results import Row, Samples, beside_peers, rate_beside_peers
 
 HTTP1 = Load("/small", len(BODIES["/small"]), connections=32)
 HTTP2 = replace(HTTP1, connections=4, streams=8)
+PLAIN = ("nginx", "haproxy")
+
+
+@dataclass(frozen=True)
+class RequestCost:
+    microseconds: float
+    per_second: float
 
 
 def http1(testbed: Testbed) -> list[Row]:
-    samples = per_request(testbed, testbed.job(), HTTP1, PEERS)
-    return [beside_peers("CPU per kept-alive request, µs", samples, 0.9, ("nginx", "haproxy"))]
+    costs = testbed.in_turns(testbed.job(), partial(request_cost, load=HTTP1))
+    rates = {name: [cost.per_second for cost in runs] for name, runs in costs.items()}
+    return [
+        beside_peers("CPU per request on 32 connections, µs", cpu(costs), 0.9, PLAIN),
+        rate_beside_peers("Requests a second there", rates, 0.97, PLAIN),
+    ]
+
+
+def one_connection(testbed: Testbed) -> list[Row]:
+    samples = per_request(testbed, testbed.job(), replace(HTTP1, connections=1), PEERS)
+    return [beside_peers("CPU per request on one connection, µs", samples, 0.9, PLAIN)]
 
 
 def http2(testbed: Testbed) -> list[Row]:
@@ -32,7 +48,7 @@ def http2(testbed: Testbed) -> list[Row]:
     throughout = per_request(testbed, both, HTTP2, (KEYSTILE, "haproxy"))
     return [
         beside_peers("CPU per request, HTTP/2 from the client, µs", from_client),
-        beside_peers("CPU per request, HTTP/2 on both sides, µs", throughout, charted=False),
+        beside_peers("CPU per request, HTTP/2 on both sides, µs", throughout, 1, charted=False),
     ]
 
 
@@ -45,8 +61,8 @@ def compressed(testbed: Testbed) -> list[Row]:
         def measure(proxy: Proxy) -> float:
             with Connection(proxy.route) as connection:
                 size = connection.expect(path, masked).size
-            load = Load(path, size, connections=8, options=["-H", "Accept-Encoding: gzip"])
-            return microseconds(testbed, proxy, load)
+            load = Load(path, size, connections=8, header="Accept-Encoding: gzip")
+            return request_cost(testbed, proxy, load).microseconds
 
         samples = testbed.each_peer(testbed.job(), measure, (KEYSTILE, "nginx"))
         return beside_peers(title, samples, charted=False)
@@ -58,16 +74,21 @@ def compressed(testbed: Testbed) -> list[Row]:
 
 
 def per_request(testbed: Testbed, job: Job, load: Load, among: Collection[str]) -> Samples:
-    return testbed.in_turns(job, partial(microseconds, load=load), among)
+    return cpu(testbed.in_turns(job, partial(request_cost, load=load), among))
 
 
-def microseconds(testbed: Testbed, proxy: Proxy, load: Load) -> float:
+def cpu(costs: dict[str, list[RequestCost]]) -> Samples:
+    return {name: [cost.microseconds for cost in runs] for name, runs in costs.items()}
+
+
+def request_cost(testbed: Testbed, proxy: Proxy, load: Load) -> RequestCost:
     """oha cannot keep connections from one run to the next, so their cost is subtracted."""
-    load.touch(proxy.route)
-    opening, first = proxy.spend(lambda: load.touch(proxy.route))
+    load.touch(testbed.settings, proxy.route)
+    opening, first = proxy.spend(lambda: load.touch(testbed.settings, proxy.route))
     # On a busy machine, a short run may end before it has got past the handshakes.
-    for seconds in (testbed.settings.seconds * 2**n for n in range(5)):
-        cpu, responses = proxy.spend(partial(load.run, proxy.route, seconds))
+    for seconds in (testbed.settings.seconds * 2**n for n in range(6)):
+        settings = replace(testbed.settings, seconds=seconds)
+        spent, responses = proxy.spend(partial(load.run, settings, proxy.route))
         if responses >= 10 * first:
-            return 1e6 * (cpu - opening) / (responses - first)
+            return RequestCost(1e6 * (spent - opening) / (responses - first), responses / seconds)
     raise Failure("too few requests got through; is the machine busy?")
