@@ -3,10 +3,11 @@
 import zlib
 from functools import partial
 
-from harness import GIB, MIB, ROOT
+from harness import GIB, MIB
 from harness.client import Connection
 from harness.load import Load
 from harness.origins import BODIES
+from harness.packages import CODE
 from harness.peers import KEYSTILE
 from harness.testbed import Proxy, Testbed
 from report.results import Row, beside_peers
@@ -39,8 +40,7 @@ def uploads(testbed: Testbed) -> list[Row]:
 def upload(testbed: Testbed) -> Load:
     """Uploads source code, as agents mostly do. It has many near misses for the leak guard."""
     size = testbed.settings.scaled(UPLOAD_BYTES)
-    text = b"".join(path.read_bytes() for path in sorted(ROOT.glob("src/proxy/**/*.rs")))
-    body = (text * (size // len(text) + 1))[:size]
+    body = (CODE * (size // len(CODE) + 1))[:size]
     file = testbed.folder / "upload"
     file.write_bytes(body)
     return Load(f"/upload/{zlib.crc32(body)}", 0, CONNECTIONS, upload=file)

@@ -106,7 +106,7 @@ impl AdminFlags {
         );
         let url: Uri = base_url.parse().ok().context(FORMAT_HINT)?;
         let roots = self.admin_ca_file.as_deref().map(tls::read_certificates);
-        let dialer = Arc::new(Dialer::new(TrustRoots::system(&[]), None, None, Vec::new()));
+        let dialer = Arc::new(Dialer::new(TrustRoots::system(), None, None, Vec::new()));
         let api = ApiClient::new(dialer, &url, roots.transpose()?.unwrap_or_default());
         Ok(AdminClient {
             api: api.ok().context(FORMAT_HINT)?,

@@ -35,7 +35,7 @@ pub struct NetworkFlags {
 impl NetworkFlags {
     /// The dialler of a command that runs no gateway.
     pub fn dialer(&self) -> anyhow::Result<Arc<Dialer>> {
-        let (trust, parent) = (TrustRoots::system(&[]), self.parent()?);
+        let (trust, parent) = (TrustRoots::system(), self.parent()?);
         Ok(Arc::new(Dialer::new(trust, self.dns, parent, Vec::new())))
     }
 

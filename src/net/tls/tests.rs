@@ -54,6 +54,7 @@ fn clients_get_http2_and_resumption_with_or_without_a_name() {
 fn our_own_ca_is_never_trusted_upstream() {
     let dir = tempdir().unwrap();
     let ca = Arc::new(CertificateAuthority::open(dir.path(), None).unwrap());
+    let origin_roots = ca.origin_roots();
     let (ours, tls) = (ca.certificates(), TlsInterceptor::new(ca).unwrap());
     let trusts = |trust: TrustRoots, extra: &[CertificateDer<'static>]| {
         let client = Arc::new(trust.client_config(extra).unwrap());
@@ -61,5 +62,5 @@ fn our_own_ca_is_never_trusted_upstream() {
     };
     assert!(trusts(TrustRoots::new(ours.clone(), &[]), &[]));
     assert!(!trusts(TrustRoots::new(ours.clone(), &ours), &[]));
-    assert!(!trusts(TrustRoots::system(&ours), &ours));
+    assert!(!trusts(origin_roots, &ours));
 }

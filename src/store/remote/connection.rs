@@ -185,7 +185,7 @@ fn connector(server: &RedisServer) -> anyhow::Result<Option<TlsConnector>> {
     }
     let extra = server.ca_file.as_deref().map(tls::read_certificates);
     let mut config =
-        tls::TrustRoots::system(&[]).client_config(&extra.transpose()?.unwrap_or_default())?;
+        tls::TrustRoots::system().client_config(&extra.transpose()?.unwrap_or_default())?;
     if let (Some(cert), Some(key)) = (&server.client_cert, &server.client_key) {
         ClientIdentity::read(cert, key)?.install(&mut config);
     }

@@ -99,7 +99,7 @@ impl Harness {
         let ca = tls::read_certificates(&path("state").join(tls::CA_FILE)).unwrap();
         Self {
             app,
-            tls: tls::TrustRoots::system(&[]).client_config(&ca).unwrap(),
+            tls: tls::TrustRoots::system().client_config(&ca).unwrap(),
             oracle,
             resolver,
             _folder: folder,

@@ -27,7 +27,7 @@ pub struct DemoAgent {
 
 impl DemoAgent {
     pub fn new(proxy: SocketAddr, ca_file: &Path) -> anyhow::Result<Self> {
-        let config = TrustRoots::system(&[]).client_config(&tls::read_certificates(ca_file)?)?;
+        let config = TrustRoots::system().client_config(&tls::read_certificates(ca_file)?)?;
         Ok(Self {
             proxy,
             tls: Arc::new(config).into(),

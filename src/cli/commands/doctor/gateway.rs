@@ -77,7 +77,7 @@ fn tls_handshake(
     mut stream: Box<dyn BlockingStream>,
     name: &str,
 ) -> anyhow::Result<Box<dyn BlockingStream>> {
-    let config = TrustRoots::system(&[]).client_config(&[])?;
+    let config = TrustRoots::system().client_config(&[])?;
     let mut session = ClientConnection::new(config.into(), ServerName::try_from(name.to_owned())?)?;
     session.complete_io(&mut stream)?;
     Ok(Box::new(StreamOwned::new(session, stream)))

@@ -16,10 +16,9 @@ pub struct TrustRoots {
 }
 
 impl TrustRoots {
-    /// Leaves out `ours`, which may be installed system-wide or be in the file that SSL_CERT_FILE
-    /// names. Otherwise the CA's key would be enough to pose as an origin and collect its secret.
-    pub fn system(ours: &[CertificateDer<'static>]) -> Self {
-        Self::new(system_roots(), ours).warn_if_empty()
+    /// For a client that has no CA. A gateway takes `CertificateAuthority::origin_roots`.
+    pub fn system() -> Self {
+        Self::new(system_roots(), &[]).warn_if_empty()
     }
 
     pub fn warn_if_empty(self) -> Self {
@@ -29,6 +28,9 @@ impl TrustRoots {
         self
     }
 
+    /// Leaves out `certificates`, which may be installed system-wide or be in the file that
+    /// SSL_CERT_FILE names. Otherwise the CA's key would be enough to pose as an origin and
+    /// collect its secret.
     pub(in crate::net::tls) fn new(
         system: Vec<CertificateDer<'static>>,
         certificates: &[CertificateDer<'static>],
