@@ -22,6 +22,35 @@ const PRIVATE_NETWORKS: [IpNet; 5] = [
     )),
 ];
 
+/// The metadata services that lie inside those networks: Alibaba's, AWS's and Google's.
+const METADATA: [IpNet; 3] = [
+    IpNet::V4(Ipv4Net::new_assert(Ipv4Addr::new(100, 100, 100, 200), 32)),
+    IpNet::V6(Ipv6Net::new_assert(
+        Ipv6Addr::new(0xfd00, 0xec2, 0, 0, 0, 0, 0, 0),
+        32,
+    )),
+    IpNet::V6(Ipv6Net::new_assert(
+        Ipv6Addr::new(0xfd20, 0xce, 0, 0, 0, 0, 0, 0),
+        64,
+    )),
+];
+
+/// The parts of `network` that are left without `METADATA`.
+fn without_metadata(network: IpNet) -> Vec<IpNet> {
+    match METADATA.iter().find(|it| network.contains(*it)) {
+        None => vec![network],
+        Some(&found) if found == network => Vec::new(),
+        Some(_) => {
+            let halves = network.subnets(network.prefix_len() + 1);
+            halves
+                .into_iter()
+                .flatten()
+                .flat_map(without_metadata)
+                .collect()
+        }
+    }
+}
+
 const fn v4(a: u8, b: u8, prefix: u8) -> IpNet {
     IpNet::V4(Ipv4Net::new_assert(Ipv4Addr::new(a, b, 0, 0), prefix))
 }
@@ -55,7 +84,10 @@ pub fn dial_settings(list: &[AllowedOrigin], host: &Host, port: u16) -> Option<U
         .max()?;
     Some(UpstreamSettings {
         address: is_named.then(|| (host.clone(), port)),
-        networks: PRIVATE_NETWORKS.into(),
+        networks: PRIVATE_NETWORKS
+            .into_iter()
+            .flat_map(without_metadata)
+            .collect(),
         bypasses_parent: true,
         ..UpstreamSettings::default()
     })
@@ -64,6 +96,34 @@ pub fn dial_settings(list: &[AllowedOrigin], host: &Host, port: u16) -> Option<U
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_wildcard_leads_to_no_metadata_service() {
+        let (list, host) = (
+            ["*.dev.test:80".parse().unwrap()],
+            Host::parse("a.dev.test").unwrap(),
+        );
+        let networks = dial_settings(&list, &host, 80).unwrap().networks;
+        let has = |ip: &str| {
+            let ip: std::net::IpAddr = ip.parse().unwrap();
+            networks.iter().any(|it| it.contains(&ip))
+        };
+        let metadata = [
+            "169.254.169.254",
+            "100.100.100.200",
+            "fd00:ec2::254",
+            "fd20:ce::254",
+        ];
+        assert_eq!(metadata.map(has), [false; 4]);
+        let private = [
+            "10.1.2.3",
+            "100.100.100.201",
+            "100.64.0.1",
+            "fd00:ec3::1",
+            "fc00::1",
+        ];
+        assert_eq!(private.map(has), [true; 5]);
+    }
 
     #[test]
     fn only_a_listed_host_and_port_is_dialled_and_a_wildcard_is_vetted() {
