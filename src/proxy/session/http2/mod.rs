@@ -1,6 +1,7 @@
 //! HTTP/2 with a client. Each request has a task of its own. It uses h2 directly, since hyper
 //! cannot send an interim response.
 
+mod corked_stream;
 mod frames;
 mod header_filter;
 mod hpack;
@@ -29,12 +30,15 @@ use crate::net::stream::{BATCH, BoxedStream};
 use crate::proxy::client::ClientConnection;
 use crate::proxy::scope::OriginScope;
 use crate::proxy::upload_window::UploadWindow;
+use corked_stream::CorkedStream;
 use frames::FrameTracker;
 use header_filter::HeaderFilter;
 use memory::ConnectionMemory;
 use tracked_stream::TrackedStream;
 
 const MAX_STREAMS: u32 = 256;
+/// Four full TLS records.
+const MAX_CORKED: usize = 64 * 1024;
 
 /// The state that a connection's requests share.
 struct Session {
@@ -46,7 +50,7 @@ struct Session {
 
 pub async fn serve(
     client: &Arc<ClientConnection>,
-    mut stream: BoxedStream,
+    stream: BoxedStream,
     scope: Arc<OriginScope>,
 ) -> Option<SessionState> {
     client.head_pending.store(false, Relaxed);
@@ -57,10 +61,12 @@ pub async fn serve(
         scope,
         queued: AtomicUsize::new(0),
     });
+    let limit = client.controls.batch().min(MAX_CORKED);
+    let stream = Mutex::new(CorkedStream::new(stream, limit));
     let served = {
         let frames = Mutex::new(FrameTracker::new());
         let tracked = TrackedStream {
-            stream: &mut stream,
+            stream: &stream,
             frames: &frames,
             filter: Box::new(HeaderFilter::new()),
         };
@@ -73,8 +79,13 @@ pub async fn serve(
                 is_ending = true;
                 connection.graceful_shutdown();
             }
+            stream.lock().cork();
             let polled = poll_requests(cx, &mut connection, &session);
+            let flushed = stream.lock().poll_uncork(cx);
             if polled.is_pending() {
+                if let Poll::Ready(Err(_)) = flushed {
+                    return Poll::Ready(Ok(false));
+                }
                 memory.check(cx, &mut frames.lock(), session.queued.swap(0, Relaxed))?;
             }
             polled.map(
@@ -88,7 +99,7 @@ pub async fn serve(
     };
     match served {
         // Closing now would answer the client's window updates with a reset, losing unread data.
-        Ok(true) => linger(stream, b"", LINGER).await,
+        Ok(true) => linger(Box::new(stream.into_inner()), b"", LINGER).await,
         Ok(false) => {}
         Err(refusal) => {
             boxed_cold(client.connection_reporter(&session.scope).refusal(&refusal)).await;

@@ -7,12 +7,13 @@ use std::task::{Context, Poll, ready};
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
+use super::corked_stream::CorkedStream;
 use super::frames::FrameTracker;
 use super::header_filter::HeaderFilter;
 use crate::net::stream::BoxedStream;
 
 pub struct TrackedStream<'a> {
-    pub stream: &'a mut BoxedStream,
+    pub stream: &'a Mutex<CorkedStream<BoxedStream>>,
     pub frames: &'a Mutex<FrameTracker>,
     pub filter: Box<HeaderFilter>,
 }
@@ -35,7 +36,7 @@ impl AsyncRead for TrackedStream<'_> {
         let this = &mut *self;
         this.filter.poll_read(cx, buf, |cx, buf| {
             let before = buf.filled().len();
-            ready!(Pin::new(&mut this.stream).poll_read(cx, buf))?;
+            ready!(Pin::new(&mut *this.stream.lock()).poll_read(cx, buf))?;
             this.frames.lock().read(buf.filled().split_at(before).1);
             Poll::Ready(Ok(()))
         })
@@ -44,32 +45,32 @@ impl AsyncRead for TrackedStream<'_> {
 
 impl AsyncWrite for TrackedStream<'_> {
     fn poll_write(
-        mut self: Pin<&mut Self>,
+        self: Pin<&mut Self>,
         cx: &mut Context<'_>,
         buf: &[u8],
     ) -> Poll<io::Result<usize>> {
-        let written = Pin::new(&mut self.stream).poll_write(cx, buf);
+        let written = Pin::new(&mut *self.stream.lock()).poll_write(cx, buf);
         self.track_write(written)
     }
 
     fn poll_write_vectored(
-        mut self: Pin<&mut Self>,
+        self: Pin<&mut Self>,
         cx: &mut Context<'_>,
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        let written = Pin::new(&mut self.stream).poll_write_vectored(cx, bufs);
+        let written = Pin::new(&mut *self.stream.lock()).poll_write_vectored(cx, bufs);
         self.track_write(written)
     }
 
     fn is_write_vectored(&self) -> bool {
-        self.stream.is_write_vectored()
+        self.stream.lock().is_write_vectored()
     }
 
-    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_flush(cx)
+    fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut *self.stream.lock()).poll_flush(cx)
     }
 
-    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_shutdown(cx)
+    fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut *self.stream.lock()).poll_shutdown(cx)
     }
 }
