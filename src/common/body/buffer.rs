@@ -23,10 +23,28 @@ const ALREADY_BUFFERED: usize = 4 << 20;
 
 /// Reads all of a body, which may be `limit` bytes long. `owner` is the sandbox's id.
 pub async fn read(body: Body, limit: usize, owner: &str) -> Result<Buffered, Refusal> {
+    read_again(body, &[], limit, owner).await
+}
+
+/// The same. A body that only replays `earlier`, the bytes of an earlier read, is not copied.
+pub async fn read_again(
+    body: Body,
+    earlier: &[u8],
+    limit: usize,
+    owner: &str,
+) -> Result<Buffered, Refusal> {
     if body.size_hint().lower() > limit as u64 {
         return Err(too_large(limit));
     }
-    read_until(body, limit, owner, |_| false).await
+    OVERSIZED.raise_cap(limit.saturating_mul(2));
+    fill(
+        ChargedBuffer::new(&MEMORY, owner),
+        body,
+        earlier,
+        limit,
+        |_| false,
+    )
+    .await
 }
 
 /// Reads until `enough` accepts the bytes so far. The rest of the body streams, with no limit.
@@ -37,12 +55,13 @@ pub async fn read_until(
     enough: impl FnMut(&[u8]) -> bool,
 ) -> Result<Buffered, Refusal> {
     OVERSIZED.raise_cap(limit.saturating_mul(2));
-    fill(ChargedBuffer::new(&MEMORY, owner), body, limit, enough).await
+    fill(ChargedBuffer::new(&MEMORY, owner), body, &[], limit, enough).await
 }
 
 async fn fill(
     mut buffer: ChargedBuffer,
     mut body: Body,
+    earlier: &[u8],
     limit: usize,
     mut enough: impl FnMut(&[u8]) -> bool,
 ) -> Result<Buffered, Refusal> {
@@ -58,10 +77,8 @@ async fn fill(
                 break;
             }
         };
-        if buffer.bytes.is_empty()
-            && (ALREADY_BUFFERED..=limit).contains(&data.len())
-            && body.is_end_stream()
-        {
+        let is_charged = data.len() >= ALREADY_BUFFERED || std::ptr::eq(&*data, earlier);
+        if buffer.bytes.is_empty() && is_charged && data.len() <= limit && body.is_end_stream() {
             return Ok(Buffered {
                 budget: buffer.charged.budget,
                 owner: buffer.charged.owner.clone(),
@@ -260,9 +277,13 @@ mod tests {
     async fn an_owner_gets_half_of_what_is_left_until_its_bytes_are_gone() {
         static BUDGET: BodyBudget = BodyBudget::new(8);
         let read = |owner, body| {
-            fill(ChargedBuffer::new(&BUDGET, owner), sized(body), 9, |_| {
-                false
-            })
+            fill(
+                ChargedBuffer::new(&BUDGET, owner),
+                sized(body),
+                &[],
+                9,
+                |_| false,
+            )
         };
         let sent = read("a", "abcd").await.unwrap().frame().await;
         assert_eq!(read("a", "a").await.err().unwrap().code(), "overloaded");
@@ -285,6 +306,20 @@ mod tests {
         assert_eq!(again.bytes().as_ptr(), bytes.as_ptr());
         assert_eq!(MEMORY.held_by("large"), None);
         assert_eq!(OVERSIZED.held_by("large"), Some(BODY_LIMIT + 2));
+    }
+
+    #[tokio::test]
+    async fn only_the_very_bytes_of_an_earlier_read_are_not_copied() {
+        let first = read(sized("abc"), 9, "again").await.unwrap();
+        let earlier = first.bytes().clone();
+        let again = read_again(first.into_body(), &earlier, 9, "again").await;
+        let again = again.unwrap();
+        assert_eq!(again.bytes().as_ptr(), earlier.as_ptr());
+        assert_eq!(MEMORY.held_by("again"), Some(3));
+        let _other = read_again(sized("abc"), &earlier, 9, "again").await;
+        assert_eq!(MEMORY.held_by("again"), Some(6));
+        let tighter = read_again(again.into_body(), &earlier, 2, "again").await;
+        assert_eq!(tighter.err(), Some(too_large(2)));
     }
 
     #[tokio::test]

@@ -5,7 +5,8 @@ use std::borrow::Cow;
 
 use serde::de::IgnoredAny;
 
-use super::{Json, SPACE, string_length};
+use super::strings::{is_certainly_valid, string_length};
+use super::{Json, SPACE};
 use crate::common::Refusal;
 use crate::protocols::matching::number;
 use crate::protocols::{MAX_DEPTH, unreadable};
@@ -55,8 +56,9 @@ impl<'a> JsonValidator<'a> {
         } else if self.rest.starts_with('"') {
             let string = self.string()?;
             let is_valid = match self.cut_text {
+                _ if is_certainly_valid(string.raw()) => true,
                 true => serde_json::from_str::<IgnoredAny>(string.raw()).is_ok(),
-                false => string.as_str().is_some(),
+                false => decode(string).is_some(),
             };
             is_valid.then_some(()).ok_or(JsonError::Syntax)
         } else if self.eat("true") || self.eat("false") || self.eat("null") {
@@ -70,7 +72,7 @@ impl<'a> JsonValidator<'a> {
     fn object(&mut self, depth: usize) -> Result<(), JsonError> {
         let outer = self.keys.len();
         self.list("}", depth, |reader| {
-            let key = reader.string()?.as_str().ok_or(JsonError::Syntax)?;
+            let key = decode(reader.string()?).ok_or(JsonError::Syntax)?;
             reader.keys.push(key);
             reader.expect(":")?;
             reader.value(depth + 1)
@@ -103,12 +105,11 @@ impl<'a> JsonValidator<'a> {
         self.expect(close)
     }
 
-    /// Its escapes are not yet checked.
+    /// Its content is not yet checked.
     fn string(&mut self) -> Result<Json<'a>, JsonError> {
         self.rest = self.rest.trim_start_matches(SPACE);
         let length = string_length(self.rest.as_bytes());
         let (string, rest) = (length.and_then(|length| self.rest.split_at_checked(length)))
-            .filter(|(string, _)| string.bytes().fold(u8::MAX, u8::min) >= b' ')
             .ok_or(JsonError::Syntax)?;
         self.rest = rest;
         Ok(Json(string))
@@ -124,4 +125,9 @@ impl<'a> JsonValidator<'a> {
         self.rest = after.unwrap_or(self.rest);
         after.is_some()
     }
+}
+
+fn decode(string: Json<'_>) -> Option<Cow<'_, str>> {
+    let has_control = string.raw().bytes().fold(u8::MAX, u8::min) < b' ';
+    string.as_str().filter(|_| !has_control)
 }

@@ -5,6 +5,7 @@
 
 mod check;
 pub mod rule;
+mod strings;
 #[cfg(test)]
 mod tests;
 
@@ -14,6 +15,7 @@ use std::ops::Range;
 use super::matching::Number;
 use super::{fold_case, unreadable};
 use crate::common::Refusal;
+use strings::string_length;
 
 const SPACE: [char; 4] = [' ', '\t', '\r', '\n'];
 
@@ -103,15 +105,7 @@ impl<'a> Json<'a> {
 
     /// Like [`Self::get`], for a member that has several valid spellings. Only one may be present.
     pub(super) fn get_any_spelling(self, keys: &[&str]) -> Result<Option<Self>, Refusal> {
-        let key = keys.first().copied().unwrap_or_default();
-        let mut alike = self.members().filter(|(sent, _)| fold(sent).eq(fold(key)));
-        match (alike.next(), alike.next()) {
-            (None, _) => Ok(None),
-            (Some((sent, value)), None) if keys.contains(&&*sent) => Ok(Some(value)),
-            _ => Err(unreadable(format!(
-                "its JSON has another spelling of the key `{key}`"
-            ))),
-        }
+        find_member(self.members(), keys)
     }
 
     /// An array's values. Anything else has none.
@@ -120,7 +114,7 @@ impl<'a> Json<'a> {
     }
 
     /// An object's keys and values. Anything else has none.
-    pub fn members(self) -> impl Iterator<Item = (Cow<'a, str>, Self)> {
+    pub fn members(self) -> impl Iterator<Item = (Cow<'a, str>, Self)> + Clone {
         let mut parts = JsonElements(self.0.strip_prefix('{').unwrap_or_default());
         std::iter::from_fn(move || Some((parts.next()?.as_str()?, parts.next()?)))
     }
@@ -166,6 +160,22 @@ impl<'a> Json<'a> {
     }
 }
 
+/// [`Json::get_any_spelling`], among members that have been read already.
+pub(super) fn find_member<'a>(
+    members: impl Iterator<Item = (Cow<'a, str>, Json<'a>)>,
+    keys: &[&str],
+) -> Result<Option<Json<'a>>, Refusal> {
+    let key = keys.first().copied().unwrap_or_default();
+    let mut alike = members.filter(|(sent, _)| is_alike(sent, key));
+    match (alike.next(), alike.next()) {
+        (None, _) => Ok(None),
+        (Some((sent, value)), None) if keys.contains(&&*sent) => Ok(Some(value)),
+        _ => Err(unreadable(format!(
+            "its JSON has another spelling of the key `{key}`"
+        ))),
+    }
+}
+
 /// A byte range of a text, and its replacement.
 pub type Edit = (Range<usize>, String);
 
@@ -197,6 +207,14 @@ pub fn folded(key: &str) -> Cow<'_, str> {
     }
 }
 
+fn is_alike(one: &str, other: &str) -> bool {
+    let initial = |key: &str| key.bytes().next().filter(u8::is_ascii_alphabetic);
+    match (initial(one), initial(other)) {
+        (Some(a), Some(b)) if !a.eq_ignore_ascii_case(&b) => false,
+        _ => one == other || fold(one).eq(fold(other)),
+    }
+}
+
 /// `_id` and `id` stay distinct, as they do for every parser.
 fn fold(key: &str) -> impl Iterator<Item = char> {
     let kept = |&(at, c): &(usize, char)| at == 0 || (c != '_' && c != '-');
@@ -204,6 +222,7 @@ fn fold(key: &str) -> impl Iterator<Item = char> {
 }
 
 /// Iterates over the keys and values after an opening bracket.
+#[derive(Clone)]
 struct JsonElements<'a>(&'a str);
 
 impl<'a> Iterator for JsonElements<'a> {
@@ -233,15 +252,4 @@ fn value_length(bytes: &[u8]) -> Option<usize> {
             return Some(at);
         }
     }
-}
-
-/// The length, with its quotes, of the string that starts `bytes`.
-fn string_length(bytes: &[u8]) -> Option<usize> {
-    // Quotes are far rarer than other escapes. One is escaped by an odd number of backslashes.
-    let inner = bytes.get(1..)?;
-    let is_end = |&quote: &usize| {
-        let before = inner.split_at(quote).0.iter().rev();
-        before.take_while(|&&byte| byte == b'\\').count() % 2 == 0
-    };
-    Some(memchr::memchr_iter(b'"', inner).find(is_end)? + 2)
 }

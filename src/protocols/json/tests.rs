@@ -85,6 +85,21 @@ proptest! {
     #![proptest_config(seeded(2000))]
 
     #[test]
+    fn a_long_string_ends_and_is_valid_where_serde_json_says(
+        padding in 0..70_usize,
+        quotes in 0..70_usize,
+        pieces in prop::collection::vec(prop::sample::select(vec![
+            "\\\"", "\\\\", "\\\\\\\"", "\\n", "\\/", "\\u00e9", "\\ud800", "\\x", "\\", "\"", "\n", "é",
+        ]), 0..4),
+    ) {
+        let (start, filler) = ("x".repeat(padding), "\\\"y".repeat(quotes));
+        let text = format!(r#"["{start}{filler}{}", "{filler}"]"#, pieces.concat());
+        prop_assert_eq!(Json::parse(&text).ok().map(tree), serde_json::from_str(&text).ok());
+        let is_well_formed = serde_json::from_str::<serde::de::IgnoredAny>(&text).is_ok();
+        prop_assert_eq!(Json::parse_with_lone_surrogates(&text).is_ok(), is_well_formed);
+    }
+
+    #[test]
     fn a_damaged_text_reads_as_it_does_in_serde_json(
         at in 0..58_usize,
         cut in 0..3_usize,

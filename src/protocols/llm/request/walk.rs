@@ -5,13 +5,14 @@ use std::borrow::Cow;
 
 use crate::common::Refusal;
 use crate::protocols::Json;
-use crate::protocols::json::folded;
+use crate::protocols::json::{find_member, folded};
 
 /// Each level of nesting rereads its content, so this bounds the work. The vendors' formats need 11.
 const MAX_DEPTH: usize = 20;
 
 /// The limit on [`work`]. For a very long call, twice its length applies instead.
 const MAX_WORK: usize = 64 << 20;
+const KEPT_MEMBERS: usize = 32;
 
 /// Keys whose value is the caller's data wherever they appear.
 const DATA: [&str; 20] = [
@@ -206,7 +207,11 @@ fn descend(
     for item in value.items() {
         descend(item, parent, in_citation, depth + 1, visit)?;
     }
-    let kind = value.get("type")?.and_then(Json::as_str);
+    // Finding a member's end reads all of it, so that is done only once for the first few.
+    let mut rest = value.members();
+    let first: Vec<_> = rest.by_ref().take(KEPT_MEMBERS).collect();
+    let members = first.iter().cloned().chain(rest);
+    let kind = find_member(members.clone(), &["type"])?.and_then(Json::as_str);
     let kind = kind.as_deref();
     let in_citation = in_citation
         || match kind {
@@ -214,7 +219,7 @@ fn descend(
             // Bedrock's citations have no `type` member.
             None => parent == "citations",
         };
-    for (key, value) in value.members().filter(|(_, value)| !value.is_null()) {
+    for (key, value) in members.filter(|(_, value)| !value.is_null()) {
         let key = &*folded(&key);
         let member = CallMember {
             parent,

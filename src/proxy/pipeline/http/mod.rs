@@ -235,9 +235,10 @@ impl HttpRequest {
             mem::take(&mut self.body),
             context.sandbox().sandbox().family_id(),
         );
+        let earlier = self.buffered.as_deref().unwrap_or_default();
         let read = async {
             match need {
-                BodyNeed::Whole { max } => buffer::read(body, max, owner).await,
+                BodyNeed::Whole { max } => buffer::read_again(body, earlier, max, owner).await,
                 BodyNeed::GitCommands { max } => {
                     let mut scanner = git::CommandScanner::default();
                     let is_enough = move |bytes: &[u8]| scanner.has_all_commands(bytes);
