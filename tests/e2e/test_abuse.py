@@ -375,13 +375,16 @@ def test_unfinished_header_blocks_time_out(start_stress):
     assert outcomes(connection.fetch("/ok") for connection in connections) == {"200": 4}
 
     leave_block_unfinished(silent, 3)
+    # A WINDOW_UPDATE inside the block would be a protocol error, and end it before its time.
+    busy.granting = False
     busy.read_headers(busy.start("/stream/never"))
     busy.send(frames.frame(frames.HEADERS, 0, 5, b"\x82"))
     halved.send(halved.request("/ok")[1][:-1])
 
     for connection in [silent, busy, halved]:
         connection.read_until(lambda: False)
-    assert len(stress.gateway.audit("request", sandbox="suspect", code="bad_request")) == 3
+    refused = stress.gateway.audit("request", sandbox="suspect", code="bad_request")
+    assert ["did not arrive in time" in record["message"] for record in refused] == [True] * 3
     assert patient.fetch("/ok").outcome == "200"
 
 
