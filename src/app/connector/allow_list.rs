@@ -16,24 +16,25 @@ const PRIVATE_NETWORKS: [IpNet; 5] = [
     v4(100, 64, 10),
     v4(172, 16, 12),
     v4(192, 168, 16),
-    IpNet::V6(Ipv6Net::new_assert(
-        Ipv6Addr::new(0xfc00, 0, 0, 0, 0, 0, 0, 0),
-        7,
-    )),
+    v6([0xfc00, 0, 0], 7),
 ];
 
-/// The metadata services that lie inside those networks: Alibaba's, AWS's and Google's.
-const METADATA: [IpNet; 3] = [
+/// The metadata services that lie inside those networks.
+const METADATA: [IpNet; 6] = [
+    // Alibaba
     IpNet::V4(Ipv4Net::new_assert(Ipv4Addr::new(100, 100, 100, 200), 32)),
-    IpNet::V6(Ipv6Net::new_assert(
-        Ipv6Addr::new(0xfd00, 0xec2, 0, 0, 0, 0, 0, 0),
-        32,
-    )),
-    IpNet::V6(Ipv6Net::new_assert(
-        Ipv6Addr::new(0xfd20, 0xce, 0, 0, 0, 0, 0, 0),
-        64,
-    )),
+    // AWS, Google, Oracle, Akamai and Scaleway
+    v6([0xfd00, 0xec2, 0], 32),
+    v6([0xfd20, 0xce, 0], 64),
+    v6([0xfd00, 0xc1, 0], 64),
+    v6([0xfd00, 0xa9fe, 0xa9fe], 64),
+    v6([0xfd00, 0x42, 0], 120),
 ];
+
+const fn v6([a, b, c]: [u16; 3], prefix: u8) -> IpNet {
+    let address = Ipv6Addr::new(a, b, c, 0, 0, 0, 0, 0);
+    IpNet::V6(Ipv6Net::new_assert(address, prefix))
+}
 
 /// The parts of `network` that are left without `METADATA`.
 fn without_metadata(network: IpNet) -> Vec<IpNet> {
@@ -113,8 +114,11 @@ mod tests {
             "100.100.100.200",
             "fd00:ec2::254",
             "fd20:ce::254",
+            "fd00:c1::a9fe:a9fe",
+            "fd00:a9fe:a9fe::1",
+            "fd00:42::42",
         ];
-        assert_eq!(metadata.map(has), [false; 4]);
+        assert_eq!(metadata.map(has), [false; 7]);
         let private = [
             "10.1.2.3",
             "100.100.100.201",
