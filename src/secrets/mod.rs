@@ -35,7 +35,8 @@ pub use reference::resolve;
 pub use signing_key::CommitSigningKey;
 pub use source::merge_refresh_tokens;
 pub use source::{
-    LoginPrompt, LoginRefused, RedirectListener, Revocation, SignIn, parse_stored_value, sign_out,
+    CodeRequest, LoginPrompt, LoginRefused, RedirectListener, Revocation, SignIn,
+    parse_stored_value, sign_out,
 };
 pub use spec::*;
 pub use stored::{

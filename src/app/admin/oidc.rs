@@ -48,7 +48,7 @@ pub struct Oidc {
 /// OpenID Connect Discovery 1.0 §3.
 #[derive(Clone, Deserialize)]
 pub struct Endpoints {
-    issuer: String,
+    pub issuer: String,
     pub authorization_endpoint: String,
     token_endpoint: String,
 }

@@ -1,11 +1,8 @@
 //! `keystile sign-in`: gets an operator's token from the gateway's OpenID Connect issuer.
 
-use std::collections::HashMap;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use aws_lc_rs::digest::{SHA256, digest};
-use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use http::Method;
 use serde::Deserialize;
 use serde_json::json;
@@ -15,9 +12,7 @@ use crate::cli::Outcome;
 use crate::cli::admin_client::{AdminClient, run_and_print};
 use crate::cli::flags::AdminFlags;
 use crate::cli::output::listing::field;
-use crate::common::keys::random_hex;
-use crate::common::text::printable;
-use crate::secrets::RedirectListener;
+use crate::secrets::{CodeRequest, RedirectListener};
 
 const TIMEOUT: Duration = Duration::from_secs(600);
 
@@ -39,6 +34,7 @@ pub struct SignInArgs {
 
 #[derive(Deserialize)]
 struct Settings {
+    issuer: Option<String>,
     authorization_endpoint: String,
     client_id: String,
     scope: String,
@@ -59,41 +55,21 @@ impl SignInArgs {
             .ok()
             .context("the gateway has no --oidc-issuer")?;
         let listener = RedirectListener::bind(self.redirect_url.as_deref()).await?;
-        let (state, verifier, redirect_uri) =
-            (random_hex::<32>(), random_hex::<32>(), listener.url.clone());
-        let challenge = BASE64_URL_SAFE_NO_PAD.encode(digest(&SHA256, verifier.as_bytes()));
-        let mut url = Url::parse(&settings.authorization_endpoint)?;
+        let endpoint = Url::parse(&settings.authorization_endpoint)?;
         ensure!(
-            url.scheme() == "https",
+            endpoint.scheme() == "https",
             "the issuer's address is not an https URL"
         );
-        url.query_pairs_mut().extend_pairs([
-            ("response_type", "code"),
-            ("client_id", &settings.client_id),
-            ("scope", &settings.scope),
-            ("redirect_uri", &redirect_uri),
-            ("state", &state),
-            ("code_challenge", &challenge),
-            ("code_challenge_method", "S256"),
-        ]);
+        let scope = vec![("scope", settings.scope)];
+        let request = CodeRequest::new(endpoint, settings.issuer, scope)?;
+        let redirect_uri = listener.url.clone();
+        let url = request.url(&settings.client_id, &redirect_uri);
         eprintln!("Sign in at {url}");
         if !self.no_browser {
             let _ = open::that_detached(url.as_str());
         }
-        let query = listener.receive().await?;
-        let answer = HashMap::<_, _>::from_iter(form_urlencoded::parse(query.as_bytes()));
-        let value = |name| answer.get(name).map(|value| &**value);
-        ensure!(
-            value("state") == Some(&state),
-            "the redirect does not answer this sign-in"
-        );
-        let refused = || {
-            format!(
-                "the issuer refused: {}",
-                printable(value("error").unwrap_or_default())
-            )
-        };
-        let code = value("code").with_context(refused)?;
+
+        let (code, verifier) = (request.code(&listener.receive().await?)?, request.verifier);
         let grant =
             json!({ "code": code, "code_verifier": verifier, "redirect_uri": redirect_uri });
         Ok(field(&client.post("/v1/oidc/token", grant).await?, "token") + "\n")

@@ -22,7 +22,9 @@ use std::sync::Arc;
 use anyhow::ensure;
 
 pub use local::LocalSources;
-pub use login::{LoginPrompt, LoginRefused, RedirectListener, Revocation, SignIn, sign_out};
+pub use login::{
+    CodeRequest, LoginPrompt, LoginRefused, RedirectListener, Revocation, SignIn, sign_out,
+};
 pub use refresh_token::{Grant, merge_refresh_tokens};
 pub use stored::parse_stored_value;
 pub use vault::VaultSession;

@@ -20,6 +20,7 @@ pub async fn settings(State(admin): AdminState) -> ApiResult<Json<Value>> {
     let endpoints = oidc.endpoints().await.map_err(issuer_failed)?;
     Ok(Json(json!({
         "enabled": true,
+        "issuer": endpoints.issuer,
         "authorization_endpoint": endpoints.authorization_endpoint,
         "client_id": oidc.settings.client_id,
         "scope": oidc.settings.scope,

@@ -8,36 +8,59 @@ use aws_lc_rs::rand;
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use url::Url;
 
-use super::discovery::{LoginPlan, ServerMetadata, lists};
+use super::discovery::{LoginPlan, lists};
 use super::error::LoginRefused;
 use crate::common::Secret;
 use crate::secrets::source::http_client::sanitize_message;
-use crate::secrets::source::token_endpoint::{TokenForm, field};
 
 /// One authorization request, and the values that its response is checked against.
 pub struct CodeRequest {
     endpoint: Url,
+    issuer: Option<String>,
+    /// The server says that it names itself in each redirect.
+    promises_iss: bool,
+    parameters: Vec<(&'static str, String)>,
     state: String,
-    verifier: String,
+    pub verifier: String,
 }
 
 impl CodeRequest {
-    pub fn new(server: &ServerMetadata) -> anyhow::Result<Self> {
-        let endpoint = server.authorization_endpoint.as_deref();
-        let endpoint = endpoint.context("the server has no login by browser")?;
-        ensure!(
-            lists(&server.code_challenge_methods_supported, "S256") == Some(true),
-            "the authorization server does not state that it supports PKCE with S256"
-        );
+    pub fn new(
+        endpoint: Url,
+        issuer: Option<String>,
+        parameters: Vec<(&'static str, String)>,
+    ) -> anyhow::Result<Self> {
         Ok(Self {
-            endpoint: Url::parse(endpoint)?,
+            endpoint,
+            issuer,
+            promises_iss: false,
+            parameters,
             state: random_text()?,
             verifier: random_text()?,
         })
     }
 
+    pub(super) fn for_login(plan: &LoginPlan) -> anyhow::Result<Self> {
+        let server = &plan.server;
+        let endpoint = server.authorization_endpoint.as_deref();
+        let endpoint = Url::parse(endpoint.context("the server has no login by browser")?)?;
+        ensure!(
+            lists(&server.code_challenge_methods_supported, "S256") == Some(true),
+            "the authorization server does not state that it supports PKCE with S256"
+        );
+        let mut parameters = plan.parameters();
+        // OpenID Connect Core §11.
+        if plan.is_offline() && endpoint.query_pairs().all(|(name, _)| name != "prompt") {
+            parameters.push(("prompt", "consent".into()));
+        }
+        Ok(Self {
+            promises_iss: server.authorization_response_iss_parameter_supported == Some(true),
+            ..Self::new(endpoint, server.issuer.clone(), parameters)?
+        })
+    }
+
     /// The endpoint keeps its own parameters, but for those that are set here.
-    pub fn url(&self, plan: &LoginPlan, client_id: &str, redirect_url: &str) -> Url {
+    pub fn url(&self, client_id: &str, redirect_url: &str) -> Url {
         let challenge = BASE64_URL_SAFE_NO_PAD.encode(digest(&SHA256, self.verifier.as_bytes()));
         let mut ours = vec![
             ("response_type", "code".into()),
@@ -47,25 +70,16 @@ impl CodeRequest {
             ("code_challenge", challenge),
             ("code_challenge_method", "S256".into()),
         ];
-        ours.extend(plan.parameters());
-        let given = || self.endpoint.query_pairs();
-        // OpenID Connect Core §11.
-        if plan.is_offline() && given().all(|(name, _)| name != "prompt") {
-            ours.push(("prompt", "consent".into()));
-        }
-        let kept = given().filter(|(name, _)| ours.iter().all(|(own, _)| own != name));
+        ours.extend_from_slice(&self.parameters);
+        let given = self.endpoint.query_pairs();
+        let kept = given.filter(|(name, _)| ours.iter().all(|(own, _)| own != name));
         let mut url = self.endpoint.clone();
         (url.query_pairs_mut().clear().extend_pairs(kept)).extend_pairs(&ours);
         url
     }
 
-    /// Checks the redirect's query, and returns the form that redeems its code.
-    pub fn redeem(
-        &self,
-        server: &ServerMetadata,
-        query: &str,
-        redirect_url: &str,
-    ) -> Result<TokenForm, LoginRefused> {
+    /// Checks the redirect's query, and returns its code.
+    pub fn code(&self, query: &str) -> Result<String, LoginRefused> {
         let refused = |why: &str| LoginRefused(why.into());
         let mut pairs = HashMap::new();
         for (name, value) in form_urlencoded::parse(query.as_bytes()) {
@@ -79,13 +93,12 @@ impl CodeRequest {
             return Err(refused(why));
         }
         // RFC 9207 §2.4. Not even an error is believed before this check.
-        let is_promised = server.authorization_response_iss_parameter_supported == Some(true);
-        match (value("iss"), server.issuer.as_deref()) {
+        match (value("iss"), self.issuer.as_deref()) {
             (Some(stated), Some(issuer)) if stated != issuer => {
                 let why = format!("the redirect's `iss` is not {issuer}, where this login began");
                 return Err(refused(&why));
             }
-            (None, _) if is_promised => {
+            (None, _) if self.promises_iss => {
                 return Err(refused(
                     "the redirect lacks the `iss` that the server promises",
                 ));
@@ -98,12 +111,7 @@ impl CodeRequest {
             return Err(refused(&format!("the server refused: {reasons}")));
         }
         let code = value("code").ok_or_else(|| refused("the redirect has no `code`"))?;
-        Ok(vec![
-            field("grant_type", "authorization_code"),
-            field("code", code),
-            field("redirect_uri", redirect_url),
-            field("code_verifier", &self.verifier),
-        ])
+        Ok(code.into())
     }
 }
 

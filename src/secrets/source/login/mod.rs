@@ -13,6 +13,7 @@ mod sign_in;
 mod sign_out;
 mod source;
 
+pub use browser::CodeRequest;
 pub use error::LoginRefused;
 pub use redirect::RedirectListener;
 pub use sign_in::{LoginPrompt, SignIn};

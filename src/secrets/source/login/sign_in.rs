@@ -103,14 +103,19 @@ impl SignIn<'_> {
         plan: &LoginPlan,
         servers: &LoginServers<'_>,
     ) -> anyhow::Result<(LoginClient, Value)> {
-        let request = CodeRequest::new(&plan.server)?;
+        let request = CodeRequest::for_login(plan)?;
         let listener = RedirectListener::bind(self.spec.redirect_url.as_deref()).await?;
         let redirect_url = listener.url.clone();
         let client = self.client(plan, Some(&redirect_url), servers).await?;
-        let url = request.url(plan, &client.id, &redirect_url);
+        let url = request.url(&client.id, &redirect_url);
         (self.prompt)(LoginPrompt::Open(&url));
         let query = self.wait_for_user(listener.receive()).await?;
-        let form = request.redeem(&plan.server, &query, &redirect_url)?;
+        let form = vec![
+            field("grant_type", "authorization_code"),
+            field("code", &request.code(&query)?),
+            field("redirect_uri", &redirect_url),
+            field("code_verifier", &request.verifier),
+        ];
         let response = request_token(plan, &client, servers, form).await?;
         Ok((client, response))
     }
