@@ -18,8 +18,8 @@ from io import BufferedIOBase
 
 from . import LOOPBACK, MIB, SECRET
 
-# The interval between two events of one stream.
-EVENT_SECONDS = 0.5
+# The interval between two events. The streams take turns, in the order in which they came.
+EVENT_SECONDS = 0.0005
 MESSAGE = b'{"type":"message","content":[],"usage":{"input_tokens":250000,"output_tokens":9}}'
 
 
@@ -49,11 +49,11 @@ def broadcast(streams: list[socket.socket], events: int) -> None:
     due = time.monotonic() + 0.2
     for number in range(events):
         for stream in streams:
-            due += EVENT_SECONDS / len(streams)
+            due += EVENT_SECONDS
             time.sleep(max(0, due - time.monotonic()))
             event = b'data: {"n":%d,"sent":%d,"text":"a word"}\n\n' % (number, time.monotonic_ns())
             stream.sendall(b"%x\r\n%s\r\n" % (len(event), event))
-    # Time for the last events to arrive before a thousand threads wake.
+    # Time for the last events to arrive before thousands of threads wake.
     time.sleep(0.2)
 
 

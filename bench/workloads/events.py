@@ -8,9 +8,9 @@ import re
 import selectors
 import ssl
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import islice
 from statistics import median, quantiles
 
@@ -21,6 +21,9 @@ from harness.testbed import Proxy, Testbed
 from report.results import Row, beside_peers
 
 STREAMS = 1000
+# The events of one turn. It is short, since a shared host changes speed within seconds.
+TURN = 20
+DIRECT = "direct"
 EVENT = re.compile(rb'data: \{"n":(\d+),"sent":(\d+),"text":"a word"\}\n\n')
 
 
@@ -35,6 +38,7 @@ class Run:
 
 @dataclass
 class Stream:
+    route: str
     socket: ssl.SSLSocket
     unread: bytes = b""
     events: int = 0
@@ -58,15 +62,23 @@ class Stream:
 
 
 def streams(testbed: Testbed) -> list[Row]:
-    """Opening the streams is the slow part, so all runs use the same ones."""
-    once = replace(testbed, settings=replace(testbed.settings, runs=1))
-    direct = listen(testbed, testbed.direct(testbed.origins.live), None)
+    """All proxies hold their streams at once, and take turns. A round visits every stream."""
+    count, settings = testbed.settings.scaled(STREAMS), testbed.settings
+    rounds = math.ceil(settings.runs * settings.seconds / (count * EVENT_SECONDS))
     job = testbed.job(testbed.origins.live)
-    peers = once.each_peer(job, lambda proxy: listen(testbed, proxy.route, proxy))
+    with ExitStack() as stack:
+        proxies = {name: stack.enter_context(testbed.start(name, job)) for name in settings.peers}
+        routes = {name: proxy.route for name, proxy in proxies.items()}
+        routes[DIRECT] = testbed.direct(testbed.origins.live)
+        # The first event of each stream may arrive with the headers, and is not counted.
+        arrivals = arriving(stack.enter_context(subscribe(routes, count, 1 + rounds)))
+        runs = [one_round(arrivals, proxies, count) for _ in range(1 + rounds)][1:]
 
     def row(title: str, part: str, charted: bool, at_most: float | None = None) -> Row:
-        floor = median(getattr(run, part) for run in direct)
-        added = {name: [getattr(r, part) - floor for r in runs] for name, [runs] in peers.items()}
+        added = {
+            name: [getattr(run[name], part) - getattr(run[DIRECT], part) for run in runs]
+            for name in proxies
+        }
         if at_most:
             return beside_peers(title, added, at_most, ("nginx",), charted)
         return beside_peers(title, added, charted=charted)
@@ -78,36 +90,38 @@ def streams(testbed: Testbed) -> list[Row]:
     ]
 
 
-def listen(testbed: Testbed, route: Route, proxy: Proxy | None) -> list[Run]:
-    cpu = proxy.server.cpu if proxy else lambda: 0.0
-    each = math.ceil(testbed.settings.seconds / EVENT_SECONDS)
-    count, runs = testbed.settings.scaled(STREAMS), []
-    # The first event of each stream may arrive with the headers, and is not counted.
-    with subscribe(route, count, 1 + each * testbed.settings.runs) as selector:
-        arrivals = arriving(selector)
-        list(islice(arrivals, count))
-        for _ in range(testbed.settings.runs):
-            before = cpu()
-            delays = list(islice(arrivals, count * each))
-            spent = 1e6 * (cpu() - before) / len(delays)
-            runs.append(Run(median(delays), quantiles(delays, n=100)[-1], spent))
-    return runs
+def one_round(
+    arrivals: Iterator[tuple[str, float]], proxies: Mapping[str, Proxy], count: int
+) -> dict[str, Run]:
+    before = {name: proxy.server.cpu() for name, proxy in proxies.items()}
+    delays: dict[str, list[float]] = {name: [] for name in [*proxies, DIRECT]}
+    for name, delay in islice(arrivals, count * len(delays)):
+        delays[name].append(delay)
+    spent = {name: proxy.server.cpu() - before[name] for name, proxy in proxies.items()}
+    return {
+        name: Run(median(own), quantiles(own, n=100)[-1], 1e6 * spent.get(name, 0) / len(own))
+        for name, own in delays.items()
+    }
 
 
 @contextmanager
-def subscribe(route: Route, count: int, events: int) -> Iterator[selectors.BaseSelector]:
+def subscribe(
+    routes: Mapping[str, Route], count: int, events: int
+) -> Iterator[selectors.BaseSelector]:
     with ExitStack() as stack:
         selector = stack.enter_context(selectors.DefaultSelector())
-        for _ in range(count):
-            connection = stack.enter_context(Connection(route))
-            connection.send(f"/events/{count}/{events}")
-            connection.socket.setblocking(False)
-            selector.register(connection.socket, selectors.EVENT_READ, Stream(connection.socket))
+        for name, route in list(routes.items()) * (count // TURN):
+            for _ in range(TURN):
+                connection = stack.enter_context(Connection(route))
+                connection.send(f"/events/{count * len(routes)}/{events}")
+                connection.socket.setblocking(False)
+                stream = Stream(name, connection.socket)
+                selector.register(connection.socket, selectors.EVENT_READ, stream)
         yield selector
 
 
-def arriving(selector: selectors.BaseSelector) -> Iterator[float]:
+def arriving(selector: selectors.BaseSelector) -> Iterator[tuple[str, float]]:
     while ready := selector.select(PATIENCE_SECONDS):
         for key, _ in ready:
-            yield from key.data.read()
+            yield from ((key.data.route, delay) for delay in key.data.read())
     raise Failure("not all events came")
