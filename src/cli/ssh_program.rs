@@ -56,7 +56,7 @@ async fn ask_gateway(object: Bytes) -> anyhow::Result<String> {
         .map_err(|why: &str| anyhow!("http_proxy: {why}"))?;
     let proxy = ParentProxy::new(proxy, None, &[]).map_err(|why| anyhow!(why))?;
     let dialer = Arc::new(Dialer::new(
-        TrustRoots::system(),
+        TrustRoots::none(),
         None,
         Some(proxy),
         Vec::new(),

@@ -23,8 +23,8 @@ pub struct NamespaceHelper {
 }
 
 impl NamespaceHelper {
-    /// `procfs` is the sandbox's /proc.
-    pub fn start(stage: InternalStage, procfs: BorrowedFd<'_>) -> anyhow::Result<Self> {
+    /// It waits for `attach`, so it can be started before the sandbox exists.
+    pub fn spawn(stage: InternalStage) -> anyhow::Result<Self> {
         let (socket, theirs) = UnixStream::pair()?;
         let stage = stage.to_possible_value().context("the stage has no name")?;
         let process = Command::new("/proc/self/exe")
@@ -37,13 +37,22 @@ impl NamespaceHelper {
             .stdout(Stdio::null())
             .spawn()
             .context("cannot start a helper process")?;
-        send_descriptor(&socket, procfs)?;
         Ok(Self { socket, process })
     }
 
-    /// Closes the socket and waits for the helper to exit.
-    pub fn finish(mut self) {
+    /// `procfs` is the sandbox's /proc.
+    pub fn attach(&self, procfs: BorrowedFd<'_>) -> io::Result<()> {
+        send_descriptor(&self.socket, procfs)
+    }
+
+    /// Tells the helper to exit.
+    pub fn close(&self) {
         let _ = self.socket.shutdown(std::net::Shutdown::Both);
+    }
+
+    /// The same, and waits until it has.
+    pub fn finish(mut self) {
+        self.close();
         let _ = self.process.wait();
     }
 }
@@ -56,16 +65,19 @@ impl Drop for NamespaceHelper {
 }
 
 /// Runs in the helper: joins the sandbox's user namespace, and then /proc/1/ns/`namespace`. Returns
-/// the socket to `run`.
-pub fn enter(namespace: &str) -> anyhow::Result<UnixStream> {
+/// the socket to `run`, or `None` if `run` has closed it first.
+pub fn enter(namespace: &str) -> anyhow::Result<Option<UnixStream>> {
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
-    let procfs = receive_descriptor(&socket)?;
+    let procfs = match receive_descriptor(&socket) {
+        Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => return Ok(None),
+        received => received?,
+    };
     let flags = OFlags::RDONLY | OFlags::CLOEXEC;
     let open = |name| openat(&procfs, format!("1/ns/{name}"), flags, Mode::empty());
     for namespace in [open("user")?, open(namespace)?] {
         setns(namespace.as_fd()).context("cannot enter the sandbox's namespaces")?;
     }
-    Ok(socket)
+    Ok(Some(socket))
 }
 
 #[cfg(target_os = "linux")]

@@ -1,6 +1,8 @@
 """Under `run`, package managers find the user's mirrors, and none of the user's logins."""
 
+import json
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import pytest
 
@@ -256,3 +258,29 @@ def test_a_link_in_a_writable_folder_is_not_followed(user, settings, named):
     user.env["NPM_CONFIG_USERCONFIG"] = str(user.home / named)
     done = settings()
     assert done.stdout == "" and "a link on the way to it" in done.stderr
+
+
+@pytest.mark.parametrize("when", ["at the start", "after a reload"])
+def test_npm_gets_the_systems_roots_only_for_a_tunnel(when, user, start_origin):
+    origin = start_origin(["npm.corp.test"], pages(registries.npm(NPM)), ["Bearer own"])
+    roots = user.write("roots.pem", Path(origin.upstream["ca_file"]).read_text())
+    user.env["SSL_CERT_FILE"] = str(roots)
+    tools.install(user, "npm", "node")
+    upstream = {"address": origin.upstream["address"]}
+    tunnel = {"npm": {"hosts": ["npm.corp.test"], "tunnel": True, "upstream": upstream}}
+
+    def policy(services):
+        return user.write("policy.yaml", json.dumps({"version": 1, "services": services}))
+
+    script = f"""
+        echo "has $(grep -c BEGIN $NPM_CONFIG_CAFILE)"; ! (echo >>$NPM_CONFIG_CAFILE) || exit
+        until curl -s -o /dev/null {NPM} -w '%{{http_code}}' | grep -q 401; do sleep 0.1; done
+        npm view --registry {NPM} --//npm.corp.test/:_authToken=own @acme/greeting version
+    """
+    is_late = when == "after a reload"
+    with user.start(script, "--policy", policy({} if is_late else tunnel)) as command:
+        command.expect("has ")
+        if is_late:
+            assert command.stdout == "has 1\n"
+            policy(tunnel)
+        assert command.finish().stdout.splitlines()[1:] == ["1.0.0"]

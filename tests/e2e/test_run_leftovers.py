@@ -432,6 +432,12 @@ def test_a_command_cannot_keep_the_next_from_starting(user):
     assert user.run("cat .claude/*", "--keep-home=h").stdout == "the user's\n"
 
 
+def test_a_folder_that_can_be_listed_but_not_entered_hides_nothing(user):
+    plant = "mkdir -p a/b/.vscode; echo {} >a/b/.vscode/tasks.json; chmod 444 a"
+    assert "disarmed" in user.run(plant).stderr
+    assert not (user.app / "a/b/.vscode").exists()
+
+
 def test_a_closed_folder_does_not_hide_a_writable_one_inside_it(user):
     inner = user.write("app/outer/inner/file", "").parent
     plant = "mkdir outer/inner/.vscode; echo {} >outer/inner/.vscode/tasks.json; chmod 0 outer"

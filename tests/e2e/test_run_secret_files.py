@@ -127,3 +127,14 @@ def test_no_link_and_no_disarming_uncovers_a_secret(user):
 
     user.run("ln -s .env .a.pem; ln -s config/variables .b.pem; ! rm .env.local")
     user.run(f"{SEARCH} && ! echo >>.env")
+
+
+def test_a_file_that_a_secrets_command_writes_at_the_start_is_covered(user, key):
+    source = f"echo API_KEY={key} >{user.app}/.env; echo {key}"
+    policy = user.policy({}, {"command": ["sh", "-c", source]}, name="outside/keystile.yaml")
+    user.env["EDITOR"] = "vi"
+
+    done = user.run("cat .env", "--policy", policy, "--env", "EDITOR")
+
+    assert done.stdout == "API_KEY=keystile-placeholder\n"
+    assert key in (user.app / ".env").read_text()

@@ -23,7 +23,7 @@ mod state;
 
 pub use git::user_settings::{CommitSigning, GitHosts};
 pub use plan::{GatewayFiles, Grants, MountPlan};
-pub use protection::{Protection, RuntimeProtectionInputs};
+pub use protection::{MountPreparation, Protection, RuntimeProtectionInputs};
 pub use redact::Redactor;
 pub use state::homes::KeptHome;
 pub use state::{private_folder, project_name};

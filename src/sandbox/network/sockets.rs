@@ -99,10 +99,12 @@ impl NamespaceSockets {
         let mut helper = self.helper.lock();
         let NamespaceHelper { socket, .. } = match &mut *helper {
             Some(helper) => helper,
-            none => none.insert(
-                NamespaceHelper::start(InternalStage::Network, self.procfs())
-                    .map_err(io::Error::other)?,
-            ),
+            none => {
+                let new = NamespaceHelper::spawn(InternalStage::Network);
+                let new = new.map_err(io::Error::other)?;
+                new.attach(self.procfs())?;
+                none.insert(new)
+            }
         };
         socket.write_all(&[side as u8, kind as u8])?;
         let mut error = [0; 4];
@@ -120,7 +122,9 @@ pub fn run_helper() -> anyhow::Result<()> {
         Err(error) if matches!(error.downcast_ref(), Some(&(Errno::NOENT | Errno::SRCH))) => {
             return Ok(());
         }
-        entered => entered?,
+        Err(error) => return Err(error),
+        Ok(None) => return Ok(()),
+        Ok(Some(socket)) => socket,
     };
     let sandbox = File::open(OWN_NAMESPACE)?;
     let mut gateway = None;

@@ -2,12 +2,14 @@
 
 use std::fs::OpenOptions;
 use std::os::unix::fs::OpenOptionsExt;
+use std::panic::resume_unwind;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, bail, ensure};
 use tokio::sync::mpsc;
 
+use super::toolchains::npm_roots::{self, NpmRoots};
 use super::{RunPlan, program_log, protected_files};
 use crate::app::{App, AppOptions, Listen};
 use crate::cli::acceptance::Acceptance;
@@ -20,8 +22,8 @@ use crate::net::tls::CertificateAuthority;
 use crate::policy::{HostMap, NamePattern, Placeholder};
 use crate::sandbox::GeneratedFile;
 use crate::sandbox::files::{
-    CommitSigning, GitHosts, Grants, MountPlan, Protection, Redactor, RuntimeProtectionInputs,
-    private_folder, project_name,
+    CommitSigning, GitHosts, Grants, MountPlan, MountPreparation, Protection, Redactor,
+    RuntimeProtectionInputs, private_folder, project_name,
 };
 use crate::sandbox::process::{Confinement, ExitReason, SandboxJob, SandboxProcess};
 
@@ -45,6 +47,8 @@ pub struct FileFlags {
 pub struct Isolation {
     /// Taken when the command starts.
     process: Option<SandboxProcess>,
+    /// Taken when the mounts are made.
+    prepared: Option<MountPreparation>,
     pub view: Arc<MountPlan>,
     protection: Protection,
     /// Receives the reason when a reloaded policy cannot be enforced in this sandbox.
@@ -117,16 +121,16 @@ impl Isolation {
         view.warnings.iter().for_each(|warning| announce(warning));
         let home = flags.kept_home(plan, &view)?;
         let protection = Protection::prepare(&mut view, &plan.state_dir, home.as_deref())?;
-        let started = std::thread::scope(|scope| {
-            // Done while bubblewrap works. The gateway tries again after a failure, and reports it.
-            let open = || CertificateAuthority::open(&plan.state_dir, options.imported_ca.as_ref());
-            let opening = std::thread::Builder::new().spawn_scoped(scope, open);
-            let started = SandboxProcess::start(&view, confinement);
-            let opened = opening.ok().and_then(|thread| thread.join().ok());
-            options.authority = opened.and_then(Result::ok);
-            started
+        let npm_file = protection.share_file(&mut view, npm_roots::FILE);
+        let started = npm_file.map_err(Into::into).and_then(|npm_file| {
+            let started = start_in_parallel(plan, &view, confinement, options)?;
+            let is_imported = options.imported_ca.is_some();
+            Ok((
+                started,
+                NpmRoots::create(npm_file, &plan.state_dir, is_imported)?,
+            ))
         });
-        let (process, listener) = match started {
+        let ((process, prepared), npm_roots) = match started {
             Ok(started) => started,
             Err(error) => {
                 protection.finish();
@@ -134,11 +138,14 @@ impl Isolation {
             }
         };
         let (view, (breach, reload_breach)) = (Arc::new(view), mpsc::channel(1));
-        options.listen = Listen::Socket(listener);
-        options.validate_policy =
+        let validate =
             protected_files::reload_validator(acceptance, view.clone(), plan.nested, breach);
+        options.validate_policy = Arc::new(move |config| {
+            validate(config).and_then(|()| npm_roots.update(&config.policy))
+        });
         Ok(Self {
             process: Some(process),
+            prepared: Some(prepared),
             view,
             protection,
             reload_breach,
@@ -172,9 +179,13 @@ impl Isolation {
             nested: plan.nested,
         };
         let process = self.process.as_ref().context("the sandbox has ended")?;
-        let warnings = self
-            .protection
-            .mount(&self.view, process.procfs(), inputs)?;
+        let mut prepared = self
+            .prepared
+            .take()
+            .context("the mounts are made already")?;
+        // A secret's command may have written the secret into the working folder.
+        prepared.refresh(&self.view, protected_files::has_commands(&plan.config))?;
+        let warnings = (self.protection).mount(&self.view, process.procfs(), prepared, inputs)?;
         warnings.iter().for_each(|warning| announce(warning));
         Ok(redactor)
     }
@@ -194,7 +205,9 @@ impl Isolation {
             }
         };
         let recorder = program_log::recorder(plan, app);
-        process.run(job, &plan.state_dir, recorder, breach).await
+        let exit = process.run(job, &plan.state_dir, recorder, breach).await?;
+        self.protection.release_helper();
+        Ok(exit)
     }
 
     /// Returns warnings about the files that the command left behind.
@@ -202,6 +215,27 @@ impl Isolation {
         drop(self.process);
         self.protection.finish()
     }
+}
+
+/// Starts bubblewrap, and meanwhile opens the CA and scans the command's folders.
+fn start_in_parallel(
+    plan: &RunPlan,
+    view: &MountPlan,
+    confinement: &Confinement,
+    options: &mut AppOptions,
+) -> anyhow::Result<(SandboxProcess, MountPreparation)> {
+    let (imported, authority) = (options.imported_ca.as_ref(), &mut options.authority);
+    let ((process, listener), prepared) = std::thread::scope(|scope| {
+        let thread = std::thread::Builder::new().spawn_scoped(scope, || {
+            *authority = Some(CertificateAuthority::open(&plan.state_dir, imported)?);
+            MountPreparation::run(view)
+        })?;
+        let started = SandboxProcess::start(view, confinement);
+        let prepared = thread.join().unwrap_or_else(|it| resume_unwind(it));
+        anyhow::Ok((started?, prepared?))
+    })?;
+    options.listen = Listen::Socket(listener);
+    Ok((process, prepared))
 }
 
 fn home_name(text: &str) -> Result<String, &'static str> {

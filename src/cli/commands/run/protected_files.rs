@@ -36,6 +36,12 @@ pub fn gateway_files(
     Ok(files)
 }
 
+/// Whether fetching a secret runs a program.
+pub fn has_commands(config: &Config) -> bool {
+    let ambient = AmbientInputs::of(&config.secrets).command_folders();
+    !ambient.is_empty() || !config.secrets.command_folders().is_empty()
+}
+
 /// A secret's command runs outside the sandbox, so the sandbox must not be able to replace it.
 pub fn check_commands(config: &Config, view: &MountPlan) -> anyhow::Result<()> {
     let processes = AmbientInputs::of(&config.secrets).command_folders();

@@ -21,6 +21,11 @@ impl TrustRoots {
         Self::new(system_roots(), &[]).warn_if_empty()
     }
 
+    /// For a client that speaks no TLS.
+    pub fn none() -> Self {
+        Self::new(Vec::new(), &[])
+    }
+
     pub fn warn_if_empty(self) -> Self {
         if self.roots.is_empty() {
             tracing::warn!("found no system root certificates; install them or set SSL_CERT_FILE");

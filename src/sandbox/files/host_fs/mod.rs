@@ -40,6 +40,7 @@ impl ResolvedPath {
         for part in path.components() {
             match part {
                 Component::CurDir => {}
+                Component::RootDir => self.real.push(part),
                 Component::ParentDir => drop(self.real.pop()),
                 _ => {
                     self.real.push(part);

@@ -10,7 +10,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Component, Path, PathBuf};
 
 use rustix::fs::{
-    AtFlags, Dir, FileType, Mode, OFlags, RenameFlags, mkdirat, openat, renameat, renameat_with,
+    AtFlags, FileType, Mode, OFlags, RenameFlags, mkdirat, openat, renameat, renameat_with,
     unlinkat,
 };
 use rustix::io::Errno;
@@ -72,10 +72,24 @@ impl Folder {
         self.file(name, OFlags::DIRECTORY)
     }
 
+    /// Fails unless the folder can be both read and searched.
     pub fn entries(&self) -> io::Result<Vec<FolderEntry>> {
+        let folder = self.file(".".as_ref(), OFlags::DIRECTORY)?;
         let mut entries = Vec::new();
-        for entry in Dir::new(self.file(".".as_ref(), OFlags::DIRECTORY)?)? {
-            let entry = entry?;
+        // `Dir` starts with so small a buffer that a usual folder takes several calls.
+        #[cfg(target_os = "linux")]
+        let mut buffer = [std::mem::MaybeUninit::uninit(); 32 * 1024];
+        #[cfg(target_os = "linux")]
+        let mut reader = rustix::fs::RawDir::new(folder, &mut buffer);
+        #[cfg(not(target_os = "linux"))]
+        let mut reader = rustix::fs::Dir::new(folder)?;
+        while let Some(entry) = reader.next() {
+            let entry = match entry {
+                Err(Errno::INTR) => continue,
+                // The folder has been removed.
+                Err(Errno::NOENT) => break,
+                entry => entry?,
+            };
             let name = OsStr::from_bytes(entry.file_name().to_bytes());
             let kind = match entry.file_type() {
                 _ if name == "." || name == ".." => continue,

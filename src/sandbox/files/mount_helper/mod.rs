@@ -32,7 +32,9 @@ pub fn run() -> anyhow::Result<()> {
     crate::net::descriptors::raise_limit();
     let own_descriptors = fs::File::open("/proc/self/fd")?;
     let mut sockets = HostSockets::open()?;
-    let mut socket = namespace_helper::enter("mnt")?;
+    let Some(mut socket) = namespace_helper::enter("mnt")? else {
+        return Ok(());
+    };
     // mount(2) takes only paths, and the sandbox's /proc does not list this process. From this
     // working folder, a descriptor's number is a path to it.
     rustix::process::fchdir(own_descriptors)?;

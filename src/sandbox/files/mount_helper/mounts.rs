@@ -180,12 +180,16 @@ impl Mounter {
         mount("tmpfs", fd_path(&old.0), "tmpfs", flags, c"mode=755")?;
         let new = Folder::open(path)?;
         for entry in old.entries()? {
-            if entry.kind == FileType::Symlink {
-                symlinkat(readlinkat(&old.0, &entry.name, [])?, &new.0, &entry.name)?;
-            } else {
-                make_mount_point(&new, &entry.name, entry.kind == FileType::Directory)?;
-                bind(&old.open_path(&entry.name)?, &new, &entry.name)?;
-            }
+            let name = &entry.name;
+            let point = match entry.kind {
+                FileType::Symlink => {
+                    symlinkat(readlinkat(&old.0, name, [])?, &new.0, name)?;
+                    continue;
+                }
+                FileType::Directory => new.create_folder(name)?,
+                _ => new.create(name)?,
+            };
+            mount_bind_recursive(fd_path(&old.open_path(name)?), fd_path(&point))?;
         }
         self.unsealed.push(new.0.try_clone()?.into());
         Ok(new)

@@ -42,6 +42,10 @@ impl MountPlan {
         add_tmpfs(command, Path::new(RUNTIME_DIR));
         let own = std::env::current_exe()?;
         command.arg("--ro-bind").arg(own).arg(program);
+        for (name, file) in &self.runtime_files {
+            let inside = Path::new(RUNTIME_DIR).join(name);
+            command.arg("--ro-bind").args([file, &inside]);
+        }
         for (name, folder) in &self.staged {
             let staged = Path::new(STAGING_DIR).join(name);
             command.arg("--bind").args([folder, &staged]);

@@ -93,6 +93,8 @@ pub struct MountPlan {
     pub(super) pins: BTreeSet<PathBuf>,
     /// The host's folders that only the mount helper sees, by their names in the staging folder.
     pub(super) staged: Vec<(&'static str, PathBuf)>,
+    /// The host's files that the command can read in `RUNTIME_DIR`, by their names there.
+    pub(super) runtime_files: Vec<(&'static str, PathBuf)>,
     pub(super) git: GitProgram,
     pub(super) repository: Option<GitRepository>,
     pub(super) write_history: WriteHistory,

@@ -13,22 +13,22 @@ use std::io::{BufRead, BufReader, Write};
 use std::os::fd::BorrowedFd;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use tokio::io::AsyncBufReadExt;
 
 use super::cleanup::clean_up;
-use super::git;
 use super::git::commits::RefSnapshot;
 use super::git::exclude::Exclusion;
 use super::git::user_settings::{self, CommitSigning, GitHosts};
+use super::git::{self, SourcedSetting};
 use super::host_fs::stubs;
 use super::journal::Journal;
 use super::mount_request::{KEPT_HOME, KeptHomeMount, MountRequest, Overmount, PROJECT, RUN};
 use super::plan::MountPlan;
 use super::redact::{Redaction, Redactor};
-use super::scan::EntryKind;
+use super::scan::{EntryKind, ScannedEntry};
 use super::state::homes::KeptHome;
 use super::state::write_history::WriteHistory;
 use super::state::{RunFolder, private_folder, project_name};
@@ -40,6 +40,7 @@ use secret_files::SecretFiles;
 
 /// The most overmounts and pins. Each is a mount, and the kernel allows 100,000.
 const MAX_OVERMOUNTS: usize = 20_000;
+const MAX_SCAN_AGE: Duration = Duration::from_millis(100);
 const REFRESH: Duration = Duration::from_millis(500);
 
 pub struct Protection {
@@ -50,6 +51,35 @@ pub struct Protection {
     stubs: stubs::Stubs,
     mount_helper: Option<NamespaceHelper>,
     secret_files: SecretFiles,
+}
+
+/// The part of the work that needs neither the sandbox nor the gateway, so it is done while
+/// bubblewrap starts.
+pub struct MountPreparation {
+    mount_helper: NamespaceHelper,
+    git_settings: Vec<SourcedSetting>,
+    found: Vec<ScannedEntry>,
+    scanned: Instant,
+}
+
+impl MountPreparation {
+    pub fn run(plan: &MountPlan) -> anyhow::Result<Self> {
+        Ok(Self {
+            mount_helper: NamespaceHelper::spawn(InternalStage::Mounts)?,
+            git_settings: plan.git.global_settings(&plan.working),
+            found: bypasses::scan(plan, &HashSet::new())?,
+            scanned: Instant::now(),
+        })
+    }
+
+    /// Scans again if files may have appeared while the gateway started.
+    pub fn refresh(&mut self, plan: &MountPlan, ran_commands: bool) -> anyhow::Result<()> {
+        if ran_commands || self.scanned.elapsed() > MAX_SCAN_AGE {
+            self.git_settings = plan.git.global_settings(&plan.working);
+            self.found = bypasses::scan(plan, &HashSet::new())?;
+        }
+        Ok(())
+    }
 }
 
 /// The inputs that are known only once the gateway runs.
@@ -89,18 +119,29 @@ impl Protection {
         })
     }
 
+    /// Shows a new, empty file read-only in `RUNTIME_DIR`, and returns its path on the host, where
+    /// it may be changed in place. Call it before bubblewrap starts.
+    pub fn share_file(&self, plan: &mut MountPlan, name: &'static str) -> std::io::Result<PathBuf> {
+        let file = self.run.file(&[])?.on_host;
+        plan.runtime_files.push((name, file.clone()));
+        Ok(file)
+    }
+
     /// Call it once the namespaces exist and before the command starts. Returns warnings.
     pub fn mount(
         &mut self,
         plan: &MountPlan,
         procfs: BorrowedFd<'_>,
+        prepared: MountPreparation,
         inputs: RuntimeProtectionInputs,
     ) -> anyhow::Result<Vec<String>> {
-        let helper = NamespaceHelper::start(InternalStage::Mounts, procfs)?;
-        let mut socket = self.mount_helper.insert(helper).socket.try_clone()?;
+        let helper = self.mount_helper.insert(prepared.mount_helper);
+        (helper.attach(procfs)).context("the process that protects files has ended")?;
+        let mut socket = helper.socket.try_clone()?;
         let mut journal = Journal::new(plan, &self.project, inputs.nested);
         let mut overmounts = Overmounts::new(plan);
-        let request = self.build_request(&mut overmounts, &mut journal, inputs);
+        let (found, settings) = (&prepared.found, &prepared.git_settings);
+        let request = self.build_request(&mut overmounts, &mut journal, found, settings, inputs);
         // The journal is saved even after a failure, so that the cleanup removes the stubs.
         journal.stubs = overmounts.stubs.paths.iter().map(Into::into).collect();
         if request.is_err() {
@@ -133,12 +174,13 @@ impl Protection {
         &mut self,
         overmounts: &mut Overmounts,
         journal: &mut Journal,
+        found: &[ScannedEntry],
+        outer: &[SourcedSetting],
         inputs: RuntimeProtectionInputs,
     ) -> anyhow::Result<MountRequest> {
         let (plan, redactor) = (overmounts.plan, inputs.redactor);
-        let found = bypasses::scan(plan, &HashSet::new())?;
         let mut generated_mounts = Vec::new();
-        settings::protect(overmounts, &found, &self.project, redactor)?;
+        settings::protect(overmounts, found, &self.project, redactor)?;
         let with_secrets = found.iter().filter_map(|finding| match finding.kind {
             EntryKind::Secrets(style) => Some((finding.path.clone(), style)),
             _ => None,
@@ -149,21 +191,20 @@ impl Protection {
         let filter = self
             .secret_files
             .git_filter(top, &self.run, &mut generated_mounts)?;
-        let outer = plan.git.global_settings(&plan.working);
         let mut repositories = RepositoryProtector {
             overmounts,
             journal,
             generated_mounts: &mut generated_mounts,
             redactor,
             run: &self.run,
-            global_settings: &outer,
+            global_settings: outer,
             config_files: BTreeSet::new(),
         };
-        let own_settings = repositories.protect(&found, &filter)?;
+        let own_settings = repositories.protect(found, &filter)?;
         let config_files = repositories.config_files.into_iter();
         let config_files = config_files.map(|file| (file, Redaction::Git));
         (self.secret_files).protect(overmounts, config_files, redactor, &self.run)?;
-        bypasses::protect(overmounts, &found)?;
+        bypasses::protect(overmounts, found)?;
         overmounts.keep_named_writable()?;
         ensure!(
             overmounts.all.len() + overmounts.pins.len() <= MAX_OVERMOUNTS,
@@ -187,10 +228,10 @@ impl Protection {
         journal.named = std::mem::take(&mut overmounts.check_at_exit);
         let is_protected = |(_, it): &(_, &Overmount)| !matches!(it, Overmount::Writable);
         let protected = overmounts.all.iter().filter(is_protected);
-        journal.record_existing(&found, protected.map(|(path, _)| path.clone()));
+        journal.record_existing(found, protected.map(|(path, _)| path.clone()));
 
         let mut files = user_settings::files(
-            &outer,
+            outer,
             &own_settings,
             inputs.git_hosts,
             inputs.signing,
@@ -232,6 +273,12 @@ impl Protection {
             why = breach => why.unwrap_or("the process that protects its files is gone".into()),
             why = refresh => why,
         }
+    }
+
+    /// Call it once no process of the sandbox is left. The kernel takes some milliseconds to tear
+    /// down the mount helper, and the gateway can stop meanwhile.
+    pub fn release_helper(&self) {
+        self.mount_helper.iter().for_each(NamespaceHelper::close);
     }
 
     /// Cleans up once no process of the sandbox is left. Returns messages for the user.

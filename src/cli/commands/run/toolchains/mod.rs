@@ -2,6 +2,7 @@
 
 mod browsers;
 mod mirrors;
+pub mod npm_roots;
 mod system_roots;
 
 use std::path::PathBuf;
@@ -18,6 +19,7 @@ pub fn additions(plan: &RunPlan, app: &App, view: &MountPlan) -> anyhow::Result<
     let mut all = system_roots::additions(&plan.state_dir, &gateway_cas)?;
     all.extend(browsers::additions(&gateway_cas, plan.nested)?);
     all.extend(mirrors::additions(plan, app, view));
+    all.variables.push(npm_roots::variable());
     Ok(all)
 }
 
