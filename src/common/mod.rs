@@ -11,6 +11,7 @@ pub mod secret;
 pub mod spanned;
 pub mod target;
 pub mod text;
+pub mod text_file;
 
 pub use body::{BODY_LIMIT, Body, BoxError};
 pub use refusal::{Refusal, Why};

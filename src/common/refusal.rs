@@ -128,6 +128,10 @@ struct RefusalCodes {
 }
 
 impl Refusal {
+    pub fn bad_request(why: &'static str) -> Self {
+        Self::BadRequest(why.into())
+    }
+
     #[rustfmt::skip]
     fn codes(&self) -> RefusalCodes {
         use StatusCode as S;

@@ -10,7 +10,7 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
 use crate::common::spanned::{Diagnostic, Spanned};
-use crate::common::text;
+use crate::common::text_file;
 use crate::config::values;
 use crate::net::upstream::ClientIdentity;
 
@@ -247,7 +247,7 @@ impl PolicyFiles {
         file.read(|file| values::path(file, &self.folder))
     }
 
-    /// Like `text::read`, but records the digest of the same bytes that it decodes.
+    /// Like `text_file::read`, but records the digest of the same bytes that it decodes.
     fn read(&mut self, path: &Path) -> io::Result<String> {
         let bytes = read_bytes(path, self.is_for_team);
         let digest = bytes.as_deref().map_or(UNREADABLE, sha256);
@@ -256,7 +256,7 @@ impl PolicyFiles {
         let bytes = bytes?;
         self.digests
             .extend(is_new.then(|| (path.to_owned(), digest)));
-        text::decode(&bytes)
+        text_file::decode(&bytes)
     }
 
     /// The CA certificates in a PEM file, which is read once however many services name it.
@@ -284,7 +284,7 @@ fn read_bytes(path: &Path, is_teams: bool) -> io::Result<Vec<u8>> {
     if is_teams && !path.metadata()?.is_file() {
         return Err(io::Error::other("it is not a regular file"));
     }
-    text::read_bytes(path, MAX_FILE_SIZE)
+    text_file::read_bytes(path, MAX_FILE_SIZE)
 }
 
 pub fn sha256(bytes: &[u8]) -> Digest {

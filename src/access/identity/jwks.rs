@@ -17,7 +17,7 @@ use tokio::sync::watch;
 use tokio::time::timeout;
 
 use crate::common::runtime::tasks;
-use crate::common::{Refusal, text};
+use crate::common::{Refusal, text, text_file};
 use crate::net::upstream::{ApiClient, Dialer};
 use crate::policy::JwtRule;
 use crate::telemetry::metrics::Metrics;
@@ -226,6 +226,6 @@ impl KeySet {
 
 async fn read(path: &Path) -> anyhow::Result<String> {
     let owned = path.to_owned();
-    let read = tokio::task::spawn_blocking(move || text::read(&owned, MAX_FILE)).await?;
+    let read = tokio::task::spawn_blocking(move || text_file::read(&owned, MAX_FILE)).await?;
     read.with_context(|| format!("cannot read {}", path.display()))
 }

@@ -13,7 +13,7 @@ use super::operators::{Operator, Right, RightsGrant};
 use crate::access::actor::RoleScope;
 use crate::access::identity::TokenDigest;
 use crate::common::spanned::List;
-use crate::common::{keys, text};
+use crate::common::{keys, text_file};
 use crate::config;
 
 pub const TOKEN_FILE: &str = "admin-token";
@@ -128,11 +128,11 @@ fn admin_token(path: &Path) -> anyhow::Result<TokenDigest> {
     if !path.try_exists()? {
         keys::create(path, &format!("ksa_{}", keys::random_hex::<32>()), 0o600)?;
     }
-    checked_digest(&text::read(path, MAX_FILE)?)
+    checked_digest(&text_file::read(path, MAX_FILE)?)
 }
 
 fn read_operators(path: &Path) -> anyhow::Result<TokenTable> {
-    let read = || parse_operators(&text::read(path, MAX_FILE)?);
+    let read = || parse_operators(&text_file::read(path, MAX_FILE)?);
     read().with_context(|| format!("--operators {}", path.display()))
 }
 

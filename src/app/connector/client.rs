@@ -18,7 +18,7 @@ use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::allow_list::{AllowedOrigin, dial_settings};
-use crate::common::{Host, Origin, parse_authority, text};
+use crate::common::{Host, Origin, parse_authority, text, text_file};
 use crate::net::connector::{self as link, LinkActivity, TunnelStream};
 use crate::net::stream::{BoxedStream, BufferSize};
 use crate::net::tls;
@@ -215,7 +215,7 @@ impl Connector {
 
     fn authorization(&self) -> anyhow::Result<HeaderValue> {
         let file = || format!("--token-file {}", self.token_file.display());
-        let token = text::read(&self.token_file, MAX_TOKEN_FILE).with_context(file)?;
+        let token = text_file::read(&self.token_file, MAX_TOKEN_FILE).with_context(file)?;
         let token = token.trim();
         ensure!(
             !token.is_empty() && token.bytes().all(|byte| byte.is_ascii_graphic()),

@@ -16,7 +16,8 @@ use crate::cli::admin_client::{percent_encode, run_and_print};
 use crate::cli::flags::{AdminFlags, parse_label};
 use crate::cli::output::listing::{field, render_json, render_list};
 use crate::cli::sandbox_env::{EnvFormat, ProxyUrl, variables};
-use crate::common::text::{self, printable};
+use crate::common::text::printable;
+use crate::common::text_file;
 use crate::net::tls;
 use crate::policy::Placeholder;
 
@@ -288,7 +289,7 @@ fn read_secrets(given: &[String]) -> anyhow::Result<BTreeMap<&str, String>> {
     for (position, (name, file)) in (1..).zip(files) {
         let value = match file {
             "-" => read_input(),
-            _ => text::read(file.as_ref(), SECRET_FILE_LIMIT),
+            _ => text_file::read(file.as_ref(), SECRET_FILE_LIMIT),
         };
         let value = value.with_context(|| {
             format!("cannot read the file of --secret number {position} (it takes a file, never the value itself)")
@@ -307,7 +308,7 @@ fn read_input() -> io::Result<String> {
     if bytes.len() as u64 > SECRET_FILE_LIMIT {
         return Err(io::ErrorKind::FileTooLarge.into());
     }
-    text::decode(&bytes)
+    text_file::decode(&bytes)
 }
 
 /// Replaces each limit with its summary, which fits in a table.

@@ -14,7 +14,8 @@ use crate::cli::flags::{AdminFlags, PolicyFlags};
 use crate::cli::output::listing::{field, render_list};
 use crate::cli::stored_secrets::{Removal, StoreFlags, announce_destinations, find_binding};
 use crate::cli::{Outcome, runtime};
-use crate::common::text::{self, printable};
+use crate::common::text::printable;
+use crate::common::text_file;
 use crate::config::PolicySource;
 use crate::secrets::{StoredEntry, StoredKind, StoredSecrets, parse_stored_value};
 
@@ -125,7 +126,7 @@ fn read_value(name: &str) -> anyhow::Result<String> {
     let mut bytes = Vec::new();
     (io::stdin().take(MAX_VALUE as u64 + 1)).read_to_end(&mut bytes)?;
     ensure!(bytes.len() <= MAX_VALUE, "it is larger than 64 KiB");
-    Ok(text::decode(&bytes)?)
+    Ok(text_file::decode(&bytes)?)
 }
 
 fn list(args: &ListArgs) -> anyhow::Result<Outcome> {

@@ -11,7 +11,7 @@ use super::StateFlags;
 use crate::app::admin::{AdminEndpointFile, TOKEN_FILE};
 use crate::app::local_url;
 use crate::cli::admin_client::AdminClient;
-use crate::common::text;
+use crate::common::text_file;
 use crate::net::tls::{self, TrustRoots};
 use crate::net::upstream::{ApiClient, Dialer};
 
@@ -132,5 +132,5 @@ impl AdminFlags {
 }
 
 fn read_token(path: &Path) -> anyhow::Result<String> {
-    text::read(path, MAX_TOKEN_FILE).with_context(|| format!("cannot read {}", path.display()))
+    text_file::read(path, MAX_TOKEN_FILE).with_context(|| format!("cannot read {}", path.display()))
 }

@@ -6,7 +6,7 @@ use anyhow::{Context, ensure};
 use http::HeaderMap;
 
 use crate::app;
-use crate::common::text;
+use crate::common::{text, text_file};
 use crate::net::tls;
 use crate::telemetry::audit::Rotation;
 use crate::telemetry::otlp;
@@ -92,7 +92,7 @@ impl AuditFlags {
 
     fn headers(&self) -> anyhow::Result<HeaderMap> {
         let lines = match &self.otlp_headers_file {
-            Some(path) => text::read(path, MAX_FILE).context(path.display().to_string())?,
+            Some(path) => text_file::read(path, MAX_FILE).context(path.display().to_string())?,
             None => variable(HEADERS_VARIABLE).unwrap_or_default(),
         };
         otlp::parse_headers(&lines).map_err(anyhow::Error::msg)

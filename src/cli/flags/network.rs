@@ -7,7 +7,7 @@ use std::sync::Arc;
 use anyhow::{Context, anyhow};
 
 use super::parse_name_server;
-use crate::common::{Secret, text};
+use crate::common::{Secret, text_file};
 use crate::net::tls::TrustRoots;
 use crate::net::upstream::{Dialer, ParentProxy, ParentProxyUrl};
 
@@ -49,7 +49,7 @@ impl NetworkFlags {
     fn read_parent(&self, url: &str) -> anyhow::Result<ParentProxy> {
         let url: ParentProxyUrl = url.parse().map_err(|why: &str| anyhow!(why))?;
         let read = |path: &PathBuf| {
-            text::read(path, MAX_PASSWORD_FILE).with_context(|| path.display().to_string())
+            text_file::read(path, MAX_PASSWORD_FILE).with_context(|| path.display().to_string())
         };
         let password = self.parent_proxy_password_file.as_ref().map(read);
         let password = password.transpose()?.map(|text| Secret::new(text.trim()));

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Context, ensure};
 
 use crate::app::admin::OidcSettings;
-use crate::common::{Secret, text};
+use crate::common::{Secret, text_file};
 use crate::net::tls;
 
 const MAX_SECRET_FILE: u64 = 64 * 1024;
@@ -67,7 +67,8 @@ impl OidcFlags {
             issuer.starts_with("https://"),
             "--oidc-issuer must be an https URL"
         );
-        let secret = (self.oidc_client_secret_file).map(|path| text::read(&path, MAX_SECRET_FILE));
+        let secret =
+            (self.oidc_client_secret_file).map(|path| text_file::read(&path, MAX_SECRET_FILE));
         let secret = secret.transpose().context("--oidc-client-secret-file")?;
         let roots = self.oidc_ca_file.as_deref().map(tls::read_certificates);
         Ok(Some(OidcSettings {

@@ -5,7 +5,6 @@ use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
 
-use super::bad_request;
 use crate::common::Refusal;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -19,7 +18,7 @@ impl Scheme {
         [Self::Https, Self::Http]
             .into_iter()
             .find(|scheme| text.eq_ignore_ascii_case(scheme.as_str()))
-            .ok_or_else(|| bad_request("the scheme must be http or https"))
+            .ok_or_else(|| Refusal::bad_request("the scheme must be http or https"))
     }
 
     pub fn as_str(self) -> &'static str {
@@ -84,18 +83,20 @@ pub fn parse_authority(text: &str) -> Result<(Host, Option<u16>), Refusal> {
 pub fn split_port(text: &str) -> Result<(&str, Option<u16>), Refusal> {
     if text.as_bytes().contains(&b'@') {
         let why = "a host must not come with a user name or password";
-        return Err(bad_request(why));
+        return Err(Refusal::bad_request(why));
     }
     let Some((name, port)) = text.rsplit_once([':']).filter(|_| !text.ends_with(']')) else {
         return Ok((text, None));
     };
     if name.as_bytes().contains(&b':') && !name.ends_with(']') {
         let why = "a host has one port, and an IPv6 address needs brackets";
-        return Err(bad_request(why));
+        return Err(Refusal::bad_request(why));
     }
     match port.parse() {
         Ok(number) if !port.starts_with(['0', '+']) => Ok((name, Some(number))),
-        _ => Err(bad_request("the port must be a number from 1 to 65535")),
+        _ => Err(Refusal::bad_request(
+            "the port must be a number from 1 to 65535",
+        )),
     }
 }
 
@@ -111,18 +112,20 @@ impl Host {
         let bracketed = text.strip_prefix('[').and_then(|t| t.strip_suffix(']'));
         if bracketed.is_some() || text.contains(':') {
             let ip: Ipv6Addr = (bracketed.unwrap_or(text).parse())
-                .map_err(|_| bad_request("the host is not a valid IPv6 address"))?;
+                .map_err(|_| Refusal::bad_request("the host is not a valid IPv6 address"))?;
             return Ok(ip.to_canonical().into());
         }
-        let name = to_ascii(text).ok_or_else(|| bad_request("the host is not a valid name"))?;
+        let name =
+            to_ascii(text).ok_or_else(|| Refusal::bad_request("the host is not a valid name"))?;
         let name = name.strip_suffix('.').unwrap_or(&name);
         if name.len() > 253 || !name.split('.').all(is_label) {
-            return Err(bad_request("the host is not a valid name"));
+            return Err(Refusal::bad_request("the host is not a valid name"));
         }
         // Resolvers take `127.1`, `0x7f.1` and `2130706433` for addresses, and disagree on which.
         if name.rsplit('.').next().is_some_and(is_number) {
-            let ip: Ipv4Addr = (name.parse())
-                .map_err(|_| bad_request("an IPv4 address must be four plain decimal numbers"))?;
+            let ip: Ipv4Addr = (name.parse()).map_err(|_| {
+                Refusal::bad_request("an IPv4 address must be four plain decimal numbers")
+            })?;
             return Ok(IpAddr::V4(ip).into());
         }
         let text = name.into();

@@ -35,7 +35,7 @@ impl Target {
     pub fn parse(head: &Parts, tunnel: Option<&Origin>) -> Result<Self, Refusal> {
         if head.method == Method::CONNECT {
             let why = "CONNECT is only for opening a tunnel at the proxy port";
-            return Err(bad_request(why));
+            return Err(Refusal::bad_request(why));
         }
         let origin = origin(head, tunnel)?;
         let path_and_query = path_and_query(head)?;
@@ -70,7 +70,7 @@ impl Target {
             return Err(Refusal::AmbiguousPath("the URL holds a fragment".into()));
         }
         let (scheme, rest) = (url.split_once("://"))
-            .ok_or_else(|| bad_request("the URL must start with https:// or http://"))?;
+            .ok_or_else(|| Refusal::bad_request("the URL must start with https:// or http://"))?;
         let (scheme, websocket) = match scheme {
             "ws" => (Scheme::Http, true),
             "wss" => (Scheme::Https, true),
@@ -80,10 +80,12 @@ impl Target {
         let origin = Origin::parse(scheme, rest.strip_suffix(path).unwrap_or(rest))?;
 
         let (mut head, ()) = Request::new(()).into_parts();
-        head.method =
-            Method::try_from(method).map_err(|_| bad_request("the method is not valid"))?;
-        head.uri = (format!("{origin}{}", escape_target(path.as_bytes())).parse())
-            .map_err(|_| bad_request("the URL holds a character that must be percent-encoded"))?;
+        head.method = Method::try_from(method)
+            .map_err(|_| Refusal::bad_request("the method is not valid"))?;
+        head.uri =
+            (format!("{origin}{}", escape_target(path.as_bytes())).parse()).map_err(|_| {
+                Refusal::bad_request("the URL holds a character that must be percent-encoded")
+            })?;
         head.headers = headers.clone();
         if websocket {
             let value = HeaderValue::from_static;
@@ -147,21 +149,21 @@ impl Target {
 fn origin(head: &Parts, tunnel: Option<&Origin>) -> Result<Origin, Refusal> {
     let mut hosts = head.headers.get_all(HOST).iter();
     let host = (hosts.next().map(HeaderValue::to_str).transpose())
-        .map_err(|_| bad_request("the Host header must be ASCII"))?;
+        .map_err(|_| Refusal::bad_request("the Host header must be ASCII"))?;
     if hosts.next().is_some() {
-        return Err(bad_request("it has more than one Host header"));
+        return Err(Refusal::bad_request("it has more than one Host header"));
     }
     let scheme = head.uri.scheme_str().map(Scheme::parse).transpose()?;
     let authority = head.uri.authority().map(|authority| authority.as_str());
     if host.is_none() && authority.is_none() && head.version != Version::HTTP_10 {
-        return Err(bad_request("it has no Host header"));
+        return Err(Refusal::bad_request("it has no Host header"));
     }
     let origin = match (tunnel, scheme, authority) {
         (Some(tunnel), ..) => tunnel.clone(),
         (None, Some(scheme), Some(authority)) => Origin::parse(scheme, authority)?,
         _ => {
             let why = "this is a proxy, so a request needs CONNECT or a full URL; set HTTPS_PROXY";
-            return Err(bad_request(why));
+            return Err(Refusal::bad_request(why));
         }
     };
     let mut agreed = scheme.is_none_or(|scheme| scheme == origin.scheme);
@@ -176,7 +178,7 @@ fn origin(head: &Parts, tunnel: Option<&Origin>) -> Result<Origin, Refusal> {
 }
 
 fn path_and_query(head: &Parts) -> Result<PathAndQuery, Refusal> {
-    let invalid = || bad_request("the path must start with `/`");
+    let invalid = || Refusal::bad_request("the path must start with `/`");
     let sent = head.uri.path_and_query().ok_or_else(invalid)?;
     match sent.as_str().bytes().next() {
         Some(b'/') => Ok(sent.clone()),
@@ -184,8 +186,4 @@ fn path_and_query(head: &Parts) -> Result<PathAndQuery, Refusal> {
         Some(b'?') => (format!("/{}", sent.as_str()).parse()).map_err(|_| invalid()),
         _ => Err(invalid()),
     }
-}
-
-fn bad_request(why: &'static str) -> Refusal {
-    Refusal::BadRequest(why.into())
 }

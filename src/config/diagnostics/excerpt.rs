@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use crate::common::spanned::Position;
-use crate::common::text;
+use crate::common::text_file;
 
 /// Characters shown on either side of the caret.
 const RADIUS: usize = 70;
@@ -36,7 +36,7 @@ const OPEN_MAPS: &str = "secrets headers query data json form params claims";
 const KEYWORDS: &str = "true false bearer basic inject keep none";
 
 pub fn excerpt(text: &str, at: Position) -> Option<String> {
-    let lines: Vec<_> = text::lines(text).take(at.line as usize).collect();
+    let lines: Vec<_> = text_file::lines(text).take(at.line as usize).collect();
     let (line, above) = lines.split_last()?;
     if lines.len() != at.line as usize {
         return None;

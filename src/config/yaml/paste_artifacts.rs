@@ -2,7 +2,8 @@
 
 use super::tree::{YamlNode, YamlValue};
 use crate::common::spanned::{Diagnostic, Position};
-use crate::common::text::{self, CURLY_QUOTES};
+use crate::common::text::CURLY_QUOTES;
+use crate::common::text_file;
 
 /// Keys, each after its parent's, whose values are passed on as they are and never matched against.
 const FREE_TEXT: [(&str, &str); 5] = [
@@ -16,7 +17,7 @@ const FREE_TEXT: [(&str, &str); 5] = [
 /// Finds the cause of an error that the YAML parser reports misleadingly, or only later in the text.
 pub fn find_cause(text: &str, failed: &Diagnostic) -> Option<Diagnostic> {
     let is_syntax = failed.message.starts_with("not valid YAML");
-    let mut lines = (1..=failed.at.line).zip(text::lines(text));
+    let mut lines = (1..=failed.at.line).zip(text_file::lines(text));
     lines.find_map(|(line, text)| {
         let is_key = |c: char| c.is_ascii_alphanumeric() || " -_:".contains(c);
         let (start, rest) = text.split_at(text.find(|c| !is_key(c))?);

@@ -9,7 +9,7 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
 use super::TlsError;
-use crate::common::text;
+use crate::common::text_file;
 
 const FILE_LIMIT: u64 = 4 << 20;
 
@@ -24,7 +24,7 @@ pub fn read_key(path: &Path) -> Result<PrivateKeyDer<'static>, TlsError> {
 }
 
 pub fn read(path: &Path) -> Result<String, TlsError> {
-    text::read(path, FILE_LIMIT).map_err(|error| match error.kind() {
+    text_file::read(path, FILE_LIMIT).map_err(|error| match error.kind() {
         ErrorKind::InvalidData => {
             TlsError::file(path, "not PEM text; convert DER or PKCS#12 to PEM")
         }

@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 
-use super::bad_request;
 use super::message::{self, HEADER, take_string, take_u32};
 use crate::common::Refusal;
 
@@ -138,9 +137,10 @@ fn next_message(
         b'E' | b'D' | b'C' | b'S' | b'H' | b'X' | b'c' | b'f' => {
             (MAX_SMALL, "a control message is larger than 10,000 bytes")
         }
-        _ => return Err(bad_request("it sent a message of an unknown type")),
+        _ => return Err(Refusal::bad_request("it sent a message of an unknown type")),
     };
-    let length = length.ok_or_else(|| bad_request("a message has an impossible length"))?;
+    let length =
+        length.ok_or_else(|| Refusal::bad_request("a message has an impossible length"))?;
     if length > limit {
         return Err(Refusal::BodyTooLarge(why.into()));
     }
@@ -152,7 +152,7 @@ fn next_message(
         return Ok(None);
     };
     let statement = statement(tag, body, end, length);
-    let statement = statement.ok_or_else(|| bad_request("it sent a malformed message"))?;
+    let statement = statement.ok_or_else(|| Refusal::bad_request("it sent a malformed message"))?;
     Ok(Some((tag, length, Some(statement))))
 }
 

@@ -45,7 +45,8 @@ impl DatabaseTarget {
     pub fn from_url(url: &str) -> Option<Result<Self, Refusal>> {
         let (scheme, rest) = url.split_once("://")?;
         let parse = || {
-            let malformed = || bad_request("a database's URL is `postgres://HOST:PORT/DATABASE`");
+            let malformed =
+                || Refusal::bad_request("a database's URL is `postgres://HOST:PORT/DATABASE`");
             let rest = rest.split('?').next().unwrap_or_default();
             let (authority, name) = rest.split_once('/').ok_or_else(malformed)?;
             let (host, port) = parse_authority(authority.rsplit('@').next().unwrap_or_default())?;
@@ -74,8 +75,4 @@ impl fmt::Display for DatabaseTarget {
             (host, port) => write!(f, "{SCHEME}://{host}:{port}/{name}"),
         }
     }
-}
-
-fn bad_request(why: &'static str) -> Refusal {
-    Refusal::BadRequest(why.into())
 }

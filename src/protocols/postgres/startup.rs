@@ -1,6 +1,5 @@
 //! A client's first packet. The gateway writes the server a new one from what it has read here.
 
-use super::bad_request;
 use super::message::{self, CancelKey, take_string, take_u32};
 use crate::common::Refusal;
 
@@ -43,7 +42,7 @@ impl StartupPacket {
         };
         if !(8..=MAX_PACKET).contains(&length) {
             let why = "it does not begin with a PostgreSQL startup packet of 8 to 10,000 bytes";
-            return Err(bad_request(why));
+            return Err(Refusal::bad_request(why));
         }
         let Some(mut body) = bytes.get(4..length) else {
             return Ok(None);
@@ -53,7 +52,11 @@ impl StartupPacket {
             message::GSSENC_REQUEST if body.is_empty() => Self::GssEncRequest,
             message::CANCEL_REQUEST => Self::Cancel(CancelKey::parse(body).ok_or_else(malformed)?),
             version if version >> 16 == 3 => Self::Startup(Startup::parse(version, body)?),
-            _ => return Err(bad_request("only version 3 of the protocol is spoken here")),
+            _ => {
+                return Err(Refusal::bad_request(
+                    "only version 3 of the protocol is spoken here",
+                ));
+            }
         };
         Ok(Some((packet, length)))
     }
@@ -81,13 +84,17 @@ impl Startup {
                 }
             };
             if once.replace(value).is_some() {
-                return Err(bad_request("its startup packet repeats a parameter"));
+                return Err(Refusal::bad_request(
+                    "its startup packet repeats a parameter",
+                ));
             }
         }
         let database = database.filter(|name| !name.is_empty()).or(user);
         let database = (database.and_then(|name| str::from_utf8(name).ok()))
             .filter(|name| (1..=MAX_NAME).contains(&name.len()))
-            .ok_or_else(|| bad_request("it must name a database, in 1 to 63 bytes of UTF-8"))?;
+            .ok_or_else(|| {
+                Refusal::bad_request("it must name a database, in 1 to 63 bytes of UTF-8")
+            })?;
         let mut settings = settings_in(options.unwrap_or_default())?;
         settings.extend(given);
         let negotiation = match version == message::VERSION_3_0 && extensions.is_empty() {
@@ -106,7 +113,8 @@ fn setting(name: &[u8], value: &[u8]) -> Result<(String, Vec<u8>), Refusal> {
     let is_plain = |byte: &u8| byte.is_ascii_alphanumeric() || b"_.".contains(byte);
     let is_name = !name.is_empty() && name.iter().all(is_plain) && !name.starts_with(b"_pq_.");
     let name = str::from_utf8(name).ok().filter(|_| is_name);
-    let name = name.ok_or_else(|| bad_request("a startup parameter has a malformed name"))?;
+    let name =
+        name.ok_or_else(|| Refusal::bad_request("a startup parameter has a malformed name"))?;
     match RESERVED.iter().find(|it| it.eq_ignore_ascii_case(name)) {
         Some(name) => Err(Refusal::BadRequest(
             format!("`{name}` cannot be set at startup").into(),
@@ -117,7 +125,8 @@ fn setting(name: &[u8], value: &[u8]) -> Result<(String, Vec<u8>), Refusal> {
 
 /// `options` is a server's command line. Only its settings pass, each as a parameter of its own.
 fn settings_in(options: &[u8]) -> Result<Vec<(String, Vec<u8>)>, Refusal> {
-    let unknown = || bad_request("`options` may hold only `-c NAME=VALUE` and `--NAME=VALUE`");
+    let unknown =
+        || Refusal::bad_request("`options` may hold only `-c NAME=VALUE` and `--NAME=VALUE`");
     let (mut words, mut settings) = (split_words(options).into_iter(), Vec::new());
     while let Some(word) = words.next() {
         let mut pair = match word.as_slice() {
@@ -149,5 +158,5 @@ fn split_words(text: &[u8]) -> Vec<Vec<u8>> {
 }
 
 fn malformed() -> Refusal {
-    bad_request("its startup packet is malformed")
+    Refusal::bad_request("its startup packet is malformed")
 }

@@ -250,5 +250,5 @@ impl Handshake<'_> {
 }
 
 fn bad_request(why: &'static str) -> HandshakeError {
-    HandshakeError::Refused(Refusal::BadRequest(why.into()))
+    HandshakeError::Refused(Refusal::bad_request(why))
 }

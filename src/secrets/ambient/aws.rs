@@ -9,7 +9,7 @@ use aws_runtime::env_config::file::{self, EnvConfigFileKind, EnvConfigFiles};
 use futures_util::FutureExt;
 
 use super::variable;
-use crate::common::text;
+use crate::common::text_file;
 
 const MAX_FILE: u64 = 8 << 20;
 const SSO_KEYS: &[&str] = &[
@@ -54,7 +54,7 @@ impl AwsProfiles {
         let mut read = Self::parse(none, name)?;
         for (kind, path) in profile_files() {
             if let Some(path) = path.filter(|path| path.exists()) {
-                let text = text::read(&path, MAX_FILE).map_err(Into::into);
+                let text = text_file::read(&path, MAX_FILE).map_err(Into::into);
                 let with_file = |text| Self::parse(read.files.with_contents(kind, text), name);
                 read = (text.and_then(with_file)).with_context(|| path.display().to_string())?;
             }

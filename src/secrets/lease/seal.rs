@@ -10,7 +10,7 @@ use aws_lc_rs::{hmac, rand};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 
-use crate::common::{Secret, keys, text};
+use crate::common::{Secret, keys, text_file};
 
 pub struct SealingKey(hmac::Key);
 
@@ -30,7 +30,7 @@ impl SealingKey {
                 (DirBuilder::new().recursive(true).mode(0o700)).create(folder)?;
                 keys::create(&path, &keys::random_hex::<32>(), 0o600)?;
             }
-            let key = text::read(&path, 4096)?;
+            let key = text_file::read(&path, 4096)?;
             ensure!(key.trim().len() >= 32, "it is shorter than 32 characters");
             Ok(Self::from_secret(&Secret::new(key.trim())))
         };

@@ -52,7 +52,7 @@ impl PayloadSigning {
         };
         if values.next().is_some() {
             let why = "it has more than one X-Amz-Content-Sha256 header";
-            return Err(bad_request(why));
+            return Err(Refusal::bad_request(why));
         }
         let value = value.to_str().unwrap_or_default();
         let is_digest = value.len() == 64 && value.bytes().all(|byte| byte.is_ascii_hexdigit());
@@ -61,7 +61,7 @@ impl PayloadSigning {
             SIGNED_CHUNKS_AND_TRAILER => Ok(Self::SignedChunks { trailer: true }),
             UNSIGNED | UNSIGNED_CHUNKS => Ok(Self::Declared(value.to_owned())),
             _ if is_digest => Ok(Self::Declared(value.to_owned())),
-            _ => Err(bad_request(
+            _ => Err(Refusal::bad_request(
                 "its X-Amz-Content-Sha256 is neither a SHA-256 digest nor a form that the \
                  gateway can sign",
             )),
@@ -103,7 +103,7 @@ pub fn refuse_unsignable(head: &Parts, host: &str, service: &str) -> Result<(), 
     } else {
         return Ok(());
     };
-    Err(bad_request(why))
+    Err(Refusal::bad_request(why))
 }
 
 /// A presigned URL becomes an ordinary request, so that it cannot act under a stranger's key.
@@ -117,12 +117,12 @@ pub fn drop_presigning(head: &mut Parts) -> Result<(), Refusal> {
     let kept = Vec::from_iter(query.split('&').filter(|pair| !is_presigning(pair))).join("&");
     if kept.contains(';') {
         let why = "its query holds a `;`, which servers sign in different ways; write `%3B`";
-        return Err(bad_request(why));
+        return Err(Refusal::bad_request(why));
     }
     if kept != query {
         let mark = if kept.is_empty() { "" } else { "?" };
         head.uri = (format!("{}{mark}{kept}", head.uri.path()).try_into())
-            .map_err(|_| bad_request("its query is malformed"))?;
+            .map_err(|_| Refusal::bad_request("its query is malformed"))?;
     }
     Ok(())
 }
@@ -138,8 +138,4 @@ fn stands_for_header(pair: &str) -> bool {
 fn is_named(pair: &str, names: &[&str]) -> bool {
     form_urlencoded::parse(pair.as_bytes())
         .any(|(sent, _)| names.iter().any(|name| sent.eq_ignore_ascii_case(name)))
-}
-
-fn bad_request(why: &'static str) -> Refusal {
-    Refusal::BadRequest(why.into())
 }

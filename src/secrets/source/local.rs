@@ -9,7 +9,7 @@ use anyhow::{Context, anyhow};
 use futures_util::future::BoxFuture;
 
 use super::{FetchContext, SecretSource, SourceFuture, SourceKind, trimmed};
-use crate::common::{Secret, text};
+use crate::common::{Secret, text_file};
 use crate::policy::{Identify, Policy};
 use crate::secrets::lease::{FOREVER, FetchedSecret, Validity};
 use crate::secrets::{SecretName, SecretSpecs, SourceSpec};
@@ -132,7 +132,7 @@ impl SecretSource for FileSource {
 
 pub async fn read_secret_file(path: &Path) -> anyhow::Result<Secret> {
     let owned = path.to_owned();
-    let read = tokio::task::spawn_blocking(move || trimmed(&text::read(&owned, MAX_FILE)?));
+    let read = tokio::task::spawn_blocking(move || trimmed(&text_file::read(&owned, MAX_FILE)?));
     read.await?.with_context(|| path.display().to_string())
 }
 

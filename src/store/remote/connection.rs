@@ -17,7 +17,7 @@ use tokio_rustls::TlsConnector;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::common::runtime::tasks;
-use crate::common::{Secret, text};
+use crate::common::{Secret, text, text_file};
 use crate::net::tls;
 use crate::net::upstream::ClientIdentity;
 use crate::store::error::{StoreError, unavailable};
@@ -157,7 +157,7 @@ async fn handshake(
 fn login(server: &RedisServer) -> anyhow::Result<RedisConnectionInfo> {
     let password = match &server.password_file {
         Some(path) => {
-            let text = text::read(path, 4096)
+            let text = text_file::read(path, 4096)
                 .map_err(|why| anyhow!("cannot read {}: {why}", path.display()))?;
             Some(Secret::new(text.trim_end_matches(['\r', '\n'])))
         }

@@ -11,7 +11,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{PrivatePkcs8KeyDer, SubjectPublicKeyInfoDer};
 
-use crate::common::{keys, text};
+use crate::common::{keys, text_file};
 
 const MAX_FILE: u64 = 64 * 1024;
 /// What comes before the key's 32 bytes in a SubjectPublicKeyInfo (RFC 8410).
@@ -49,7 +49,7 @@ impl SigningKey {
     }
 
     fn read(path: &Path) -> anyhow::Result<Self> {
-        let pem = text::read(path, MAX_FILE)?;
+        let pem = text_file::read(path, MAX_FILE)?;
         let der = PrivatePkcs8KeyDer::from_pem_slice(pem.as_bytes()).ok();
         let pair = der.and_then(|der| Ed25519KeyPair::from_pkcs8(der.secret_pkcs8_der()).ok());
         pair.map(Self).context(
@@ -68,7 +68,7 @@ impl SigningKey {
 
 impl PublicKey {
     pub fn read(path: &Path) -> anyhow::Result<Self> {
-        let pem = text::read(path, MAX_FILE)?;
+        let pem = text_file::read(path, MAX_FILE)?;
         let der = SubjectPublicKeyInfoDer::from_pem_slice(pem.as_bytes()).ok();
         let key = der.and_then(|der| Some(der.as_ref().strip_prefix(SPKI)?.to_vec()));
         key.map(Self).context("not an Ed25519 public key in PEM")

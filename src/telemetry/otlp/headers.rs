@@ -3,14 +3,14 @@
 use http::{HeaderMap, HeaderName, HeaderValue};
 use percent_encoding::percent_decode_str;
 
-use crate::common::text;
+use crate::common::{text, text_file};
 
 const MAX_HEADERS: usize = 100;
 
 /// Each line is `Name: value`, a list as in `OTEL_EXPORTER_OTLP_HEADERS`, a comment or blank.
 pub fn parse_lines(lines: &str) -> Result<HeaderMap, String> {
     let mut headers = HeaderMap::new();
-    for (number, line) in (1..).zip(text::lines(lines)) {
+    for (number, line) in (1..).zip(text_file::lines(lines)) {
         add_line(&mut headers, line.trim()).map_err(|why| format!("line {number} {why}"))?;
     }
     Ok(headers)

@@ -10,7 +10,7 @@ use rustix::fs::{Access, access};
 use super::CheckResult;
 use super::CheckStatus::{Fail, Pass, Untested};
 use super::secret_patterns::{in_text, in_variable};
-use crate::common::text;
+use crate::common::text_file;
 
 const MAX_FILE: u64 = 1024 * 1024;
 
@@ -110,7 +110,7 @@ fn files(ignored: &[String]) -> Vec<CheckResult> {
     let mut found = Vec::new();
     for path in not_ignored(paths, ignored).filter(|path| path.is_file()) {
         let name = path.display();
-        match text::read(&path, MAX_FILE) {
+        match text_file::read(&path, MAX_FILE) {
             Ok(text) => found
                 .extend(in_text(&text).map(|kind| format!("{name} holds what looks like {kind}"))),
             Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => {}

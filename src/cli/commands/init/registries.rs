@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::{env, fs};
 
-use crate::common::text;
+use crate::common::text_file;
 
 const FILE_LIMIT: u64 = 1 << 20;
 
@@ -125,7 +125,7 @@ fn tool_output(tool: &str, args: &[&str]) -> String {
 }
 
 fn read(path: &Path) -> String {
-    text::read(path, FILE_LIMIT).unwrap_or_default()
+    text_file::read(path, FILE_LIMIT).unwrap_or_default()
 }
 
 fn variables(wanted: impl Fn(&str) -> bool) -> Vec<String> {

@@ -3,7 +3,8 @@
 use anyhow::{Context, ensure};
 use serde_json::{Map, Value, json};
 
-use crate::common::text::{self, printable};
+use crate::common::text::printable;
+use crate::common::text_file;
 use crate::config::Config;
 
 const POLICY_KEY: &str = "keystile.yaml";
@@ -34,7 +35,7 @@ impl PolicyMap {
                 "a ConfigMap cannot hold {}; put it beside the policy, under a plain name",
                 printable(&name)
             );
-            let content = text::read(path, MAX_SIZE).with_context(|| printable(&name))?;
+            let content = text_file::read(path, MAX_SIZE).with_context(|| printable(&name))?;
             data.insert(key.into(), content.into());
         }
         Ok(Self(data))

@@ -17,7 +17,8 @@ use serde_json::Value;
 
 use crate::cli::Outcome;
 use crate::cli::sandbox_env::variables;
-use crate::common::text::{self, printable};
+use crate::common::text::printable;
+use crate::common::text_file;
 use crate::config::PolicySource;
 use config_map::PolicyMap;
 use sidecar::Sidecar;
@@ -88,7 +89,8 @@ pub fn run(args: KubeArgs) -> anyhow::Result<Outcome> {
     let file = args.file.as_deref().filter(|it| *it != Path::new("-"));
     let file = file.unwrap_or(Path::new("/dev/stdin"));
     let name = printable(&file.to_string_lossy());
-    let text = text::read(file, MAX_MANIFEST).with_context(|| format!("cannot read {name}"))?;
+    let text =
+        text_file::read(file, MAX_MANIFEST).with_context(|| format!("cannot read {name}"))?;
     let injected = inject(&text, &args.sidecar()?).context(name)?;
     io::stdout().write_all(injected.as_bytes())?;
     Ok(Outcome::Yes)

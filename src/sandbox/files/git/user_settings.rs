@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use super::{GitSetting, MAX_CONFIG, SourcedSetting, keys, render};
-use crate::common::text;
+use crate::common::text_file;
 use crate::sandbox::files::redact::{Redaction, Redactor};
 use crate::sandbox::{GeneratedFile, Placement, RUNTIME_DIR};
 
@@ -80,7 +80,7 @@ pub fn files(
     let users_ignore = (outer().rfind(|setting| setting.key == "core.excludesfile"))
         .map(|setting| keys::expand(&setting.value, Path::new("/")))
         .or_else(|| Some(dirs::config_dir()?.join("git/ignore")));
-    let users_ignore = users_ignore.and_then(|file| text::read(&file, MAX_CONFIG).ok());
+    let users_ignore = users_ignore.and_then(|file| text_file::read(&file, MAX_CONFIG).ok());
     let file = |path: &str, content: String, placement| GeneratedFile {
         path: path.into(),
         content: redactor.text(&content, Redaction::Template).into(),

@@ -21,7 +21,8 @@ use std::path::{Path, PathBuf};
 use super::{RunPlan, generated_file};
 use crate::app::App;
 use crate::cli::output::announce;
-use crate::common::text::{self, printable};
+use crate::common::text::printable;
+use crate::common::text_file;
 use crate::policy::{HostMap, HostPattern};
 use crate::sandbox::files::MountPlan;
 use crate::sandbox::{Additions, Placement};
@@ -161,7 +162,7 @@ impl<'a> MirrorSettings<'a> {
     }
 
     fn read(&mut self, path: &Path) -> Option<String> {
-        match text::read(path, FILE_LIMIT) {
+        match text_file::read(path, FILE_LIMIT) {
             Ok(text) => Some(text),
             Err(error) if error.kind() == ErrorKind::PermissionDenied => None,
             Err(error) => self.unreadable(&error.to_string()),
