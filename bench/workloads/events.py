@@ -72,7 +72,7 @@ def streams(testbed: Testbed) -> list[Row]:
         routes[DIRECT] = testbed.direct(testbed.origins.live)
         # The first event of each stream may arrive with the headers, and is not counted.
         arrivals = arriving(stack.enter_context(subscribe(routes, count, 1 + rounds)))
-        runs = [one_round(arrivals, proxies, count) for _ in range(1 + rounds)][1:]
+        runs = list(islice(measure_rounds(arrivals, proxies, count), 1, 1 + rounds))
 
     def row(title: str, part: str, charted: bool, at_most: float | None = None) -> Row:
         added = {
@@ -90,18 +90,23 @@ def streams(testbed: Testbed) -> list[Row]:
     ]
 
 
-def one_round(
+def measure_rounds(
     arrivals: Iterator[tuple[str, float]], proxies: Mapping[str, Proxy], count: int
-) -> dict[str, Run]:
-    before = {name: proxy.server.cpu() for name, proxy in proxies.items()}
+) -> Iterator[dict[str, Run]]:
     delays: dict[str, list[float]] = {name: [] for name in [*proxies, DIRECT]}
-    for name, delay in islice(arrivals, count * len(delays)):
-        delays[name].append(delay)
-    spent = {name: proxy.server.cpu() - before[name] for name, proxy in proxies.items()}
-    return {
-        name: Run(median(own), quantiles(own, n=100)[-1], 1e6 * spent.get(name, 0) / len(own))
-        for name, own in delays.items()
-    }
+    while True:
+        before = {name: proxy.server.cpu() for name, proxy in proxies.items()}
+        # While one proxy lags, the others' events of the next round wait in their lists.
+        while any(len(own) < count for own in delays.values()):
+            name, delay = next(arrivals)
+            delays[name].append(delay)
+        spent = {name: proxy.server.cpu() - before[name] for name, proxy in proxies.items()}
+        whole = {name: own[:count] for name, own in delays.items()}
+        delays = {name: own[count:] for name, own in delays.items()}
+        yield {
+            name: Run(median(own), quantiles(own, n=100)[-1], 1e6 * spent.get(name, 0) / count)
+            for name, own in whole.items()
+        }
 
 
 @contextmanager
