@@ -85,7 +85,9 @@ def test_no_commit_puts_placeholders_in_a_tracked_file(user):
 @pytest.mark.parametrize("save", ["cat next >.env", "mv next .env"])
 def test_a_change_from_outside_shows_without_its_secrets(user, save):
     user.write("app/.env", "PORT=1\n")
-    changed = "grep -q app/.env /proc/self/mountinfo && grep -q PORT=2 .env"
+    # A rename lifts the mount for a moment, so the mount counts only once the change was seen.
+    is_new = "grep -q PORT=2 .env"
+    changed = f"{is_new} && grep -q app/.env /proc/self/mountinfo && {is_new}"
     with user.start(f"{WAIT}; until {changed}; do sleep 0.1; done; cat .env") as command:
         command.expect("ready")
         user.shell(f"printf 'PORT=2\\nTOKEN=abc\\n' >next; {save}")

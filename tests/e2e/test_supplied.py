@@ -88,7 +88,7 @@ def assert_all_masked(gateway, token, count):
 
 def copied(gateway, kind):
     """The records of a kind in the state folder's copy of the store."""
-    [file] = gateway.state.glob("store-copy*.db")
+    [file] = wait_for(lambda: list(gateway.state.glob("store-copy*.db")), "the first copy")
     with closing(sqlite3.connect(file)) as copy:
         query = "SELECT value FROM records WHERE kind = ? AND value IS NOT NULL"
         return copy.execute(query, [kind]).fetchall()
